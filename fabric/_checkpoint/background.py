@@ -1,0 +1,101 @@
+"""Saving while the loop goes on: copy the state into buffers that are kept, and write those from a thread."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fabric._core import tree
+from fabric._core.packing import pack, unpack
+from fabric._launch import ending
+
+
+class _Save(Future[None]):
+    seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+
+class Background:
+    """At most one save is under way, so the buffers are free when the next begins."""
+
+    def __init__(self, pinned: bool) -> None:
+        self._pinned = pinned
+        self._buffers: list[Tensor] = []
+        self._save: _Save | None = None
+        self._used = False
+
+    def snapshot(self, state: Any) -> Any:
+        """A copy on the CPU. Touching new memory costs more than the copy, so the last one's is used again."""
+        skeleton, tensors = pack(tree.map_tensors(lambda t: t.detach() if isinstance(t, nn.Parameter) else t, state))
+        spare: dict[Any, list[Tensor]] = {}
+        for buffer in self._buffers:
+            spare.setdefault((buffer.shape, buffer.dtype, buffer.is_pinned() if self._pinned else False), []).append(
+                buffer
+            )
+        copies: dict[Any, Tensor] = {}
+        for tensor in tensors:
+            if (key := identity(tensor)) not in copies:
+                pin = self._pinned and not tensor.is_cpu
+                fitting = spare.get((tensor.shape, tensor.dtype, pin))
+                with torch.inference_mode(False):
+                    buffer = (
+                        fitting.pop()
+                        if fitting
+                        else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin)
+                    )
+                copies[key] = buffer.copy_(tensor, non_blocking=pin)
+        self._buffers = list(copies.values())
+        return unpack(skeleton, [copies[identity(tensor)] for tensor in tensors])
+
+    def start(self, write: Callable[[], None]) -> Future[None]:
+        """Run `write` in a thread, which the process waits for at its end."""
+
+        def run() -> None:
+            try:
+                write()
+            except BaseException as error:
+                save.set_exception(error)
+            else:
+                save.set_result(None)
+
+        def at_end() -> None:
+            if self._save is not None and not self._save.seen:
+                self.finish()
+
+        if not self._used:
+            self._used = True
+            ending.at_end(at_end)
+        self._save = save = _Save()
+        save.set_running_or_notify_cancel()
+        threading.Thread(target=run, name="fabric-save", daemon=True).start()
+        return save
+
+    def wait(self) -> None:
+        """Wait for the save under way, and leave its failure for `finish`."""
+        if self._save is not None:
+            Future.exception(self._save)
+
+    def finish(self) -> None:
+        """Wait for the save under way, and raise its failure."""
+        self.wait()
+        save, self._save = self._save, None
+        if save is not None:
+            save.result()
+
+
+def identity(tensor: Tensor) -> Any:
+    """Equal for two views of the same values, such as a state dict gives for tied weights."""
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

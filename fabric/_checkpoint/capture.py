@@ -1,0 +1,137 @@
+"""From the caller's live objects to a plain tree that any strategy, and plain torch, can read."""
+
+import collections
+import dataclasses
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fabric._checkpoint.version import KEY, VERSION
+from fabric._core import seeds, tree
+from fabric._core.sites import warn
+from fabric._data.loader import FabricLoader
+from fabric._step import progress
+from fabric._step.module import FabricModule, original, uncompiled
+from fabric._step.optimizer import find_ledger
+from fabric._step.step import Step
+from fabric.errors import ConfigError
+from fabric.strategies._empty import check_filled
+
+Filter = Mapping[str, Callable[[str, Any], bool]]
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether an object saves and restores itself."""
+    return (
+        not isinstance(value, type) and hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+    )
+
+
+def plain_key(key: str) -> str:
+    """A state dict's key, less what `torch.compile` adds."""
+    return key.replace("_orig_mod.", "")
+
+
+def name_of(path: tree.Path) -> str:
+    """The name under which an optimizer's progress is kept."""
+    return "/".join(map(str, path))
+
+
+def check_state(state: Any, filter: Filter | None = None) -> None:
+    """Raise unless these are a state and a filter for it."""
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"The state must be a dict, but is a {type(state).__name__}. Write {{'model': model}}, say.")
+    if KEY in state:
+        raise ConfigError(f"The state's key {KEY!r} is fabric's own. Use another.")
+    if filter is not None and not (isinstance(filter, Mapping) and all(map(callable, filter.values()))):
+        raise ConfigError(
+            f"filter={filter!r} is not valid. Give a dict from keys of the state to functions of (name, value)."
+        )
+    if unknown := [key for key in filter or () if key not in state]:
+        raise ConfigError(f"The filter has the key {unknown[0]!r}, which the state lacks. Its keys are {list(state)}.")
+
+
+def capture(state: Mapping[str, Any], filter: Filter | None, step: Step) -> tuple[dict[str, Any], Any]:
+    """The tree, in which tensors are still live and may be sharded, and this rank's own part of `__fabric__`."""
+    strategy = step.strategy
+    optimizers: dict[str, tuple[Any, Any]] = {}
+
+    def averaged(saved: Any) -> Any:
+        return tree.map_tensors(strategy.whole, saved) if strategy.replicas_differ else saved
+
+    def plain(value: Any, path: tree.Path) -> Any:
+        if isinstance(value, nn.Module):
+            wrapper = uncompiled(value)
+            if isinstance(wrapper, FabricModule) and wrapper._fabric_spread.empty:
+                check_filled(wrapper.module)
+            saved = original(value).state_dict()
+            for key in list(saved):
+                saved[plain_key(key)] = saved.pop(key)
+            return averaged(saved)
+        if isinstance(value, Optimizer):
+            ledger = find_ledger(value)
+            optimizers[name_of(path)] = (None, None) if ledger is None else progress.capture(step, ledger)
+            return value.state_dict() if ledger is None else averaged(ledger.update.state_dict())
+        if isinstance(value, FabricLoader) and value._source.per_rank and strategy.world_size > 1:
+            states = strategy.comm.channel.values((strategy.data_ranks[0], value.state_dict()))
+            return {**states[0][1], "ranks": list(dict(states).values())}
+        if is_stateful(value):
+            return value.state_dict()
+        if isinstance(value, torch.Generator):
+            return value.get_state()
+        if isinstance(value, Mapping) and not isinstance(value, collections.Counter):
+            saved = {key: plain(inner, (*path, key)) for key, inner in value.items()}
+            return tree.rebuild(value, list(saved.items())) if type(value) is collections.OrderedDict else saved
+        if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+            return tree.rebuild(value, [(index, plain(inner, (*path, index))) for index, inner in enumerate(value)])
+        return value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
+
+    result = {key: plain(value, (key,)) for key, value in state.items()}
+    for key, keep in (filter or {}).items():
+        if isinstance(result[key], Mapping):
+            for name in [name for name, value in result[key].items() if not keep(name, value)]:
+                del result[key][name]
+        elif not keep(key, result[key]):
+            del result[key]
+    if not optimizers:
+        return result, None
+    result[KEY] = {
+        "version": VERSION,
+        "loss_scale": step.scale and dataclasses.asdict(step.scale),
+        "optimizers": {name: common for name, (common, _) in optimizers.items()},
+    }
+    device = {strategy.accelerator.name: strategy.accelerator.random_state(strategy.root_device)}
+    return result, {"random": seeds.host_state() | device, "optimizers": {n: own for n, (_, own) in optimizers.items()}}
+
+
+_SAFE = frozenset({type(None), bool, int, float, str, Tensor, nn.Parameter, torch.dtype, torch.device})
+_SAFE_CONTAINERS = frozenset({dict, collections.OrderedDict, list, tuple})
+
+
+def warn_of_pickles(saved: Any, path: tree.Path = ()) -> None:
+    """Warn, by key, of each value that a weights-only load would refuse."""
+    if type(saved) in _SAFE_CONTAINERS and not (isinstance(saved, dict) and {type(key) for key in saved} - _SAFE):
+        odd = [(key, value) for key, value in tree.children(saved) or () if type(value) not in _SAFE]
+        for key, value in odd if isinstance(saved, dict) else {type(v): (k, v) for k, v in reversed(odd)}.values():
+            warn_of_pickles(value, (*path, key))
+    elif type(saved) not in _SAFE and not isinstance(saved, Tensor) and not _loads_safely(saved):
+        warn(
+            f"{tree.show_path(path, 'state')} holds a {type(saved).__module__}.{type(saved).__name__}, so loading this "
+            "checkpoint will need weights_only=False. Save plain values instead: vars(args), str(path), float(number)."
+        )
+
+
+def _loads_safely(value: Any) -> bool:
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True

@@ -1,0 +1,179 @@
+"""Paths and URLs, and writing a file so that it is there whole or not at all."""
+
+import contextlib
+import os
+import posixpath
+import re
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import fsspec
+
+from fabric.errors import ConfigError
+
+_TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.fabric-tmp")
+_BLOCK = 2**20
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder on some file system."""
+
+    fs: Any
+    path: str
+    local: bool
+
+    @classmethod
+    def of(cls, path: Any) -> "Place":
+        """From a path, which may begin with `~`, or an fsspec URL."""
+        if not isinstance(path, str | os.PathLike) or not str(path):
+            raise ConfigError(
+                f"Expected a path or URL, but got {str(path)[:80]!r}. The path comes first, then the state."
+            )
+        text = str(path) if "://" in str(path) else os.fsdecode(path)
+        if "://" not in text or text.startswith("file://"):
+            return cls(
+                fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text.removeprefix("file://"))), True
+            )
+        fs, inner = fsspec.core.url_to_fs(text)
+        return cls(fs, inner.rstrip("/"), False)
+
+    def __str__(self) -> str:
+        return self.path if self.local else self.fs.unstrip_protocol(self.path)
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.fs, posixpath.join(self.path, name), self.local)
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Place":
+        """The folder that holds it."""
+        return Place(self.fs, posixpath.dirname(self.path), self.local)
+
+    def kind(self) -> str | None:
+        """`"file"`, `"directory"`, or None if nothing is there."""
+        self.fs.invalidate_cache()  # another rank may have written since this one last looked
+        try:
+            return self.fs.info(os.path.realpath(self.path) if self.local else self.path)["type"]
+        except FileNotFoundError:
+            return None
+
+    def names(self) -> list[str]:
+        """What a folder holds, or nothing if there is none."""
+        if self.kind() != "directory":
+            return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in self.fs.ls(self.path, detail=False))
+
+    def open(self) -> IO[bytes]:
+        """Open for reading."""
+        return open(self.path, "rb") if self.local else self.fs.open(self.path, "rb")
+
+    def read(self) -> bytes:
+        """All of a small file."""
+        with self.open() as file:
+            return file.read()
+
+    def remove(self) -> None:
+        """Delete a file, or a folder and all in it."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.local and (os.path.islink(self.path) or not os.path.isdir(self.path)):
+                os.remove(self.path)
+            elif self.local:
+                shutil.rmtree(self.path)
+            else:
+                self.fs.rm(self.path, recursive=True)
+
+    def rename(self, target: "Place") -> None:
+        """Put this file in the target's place, in one step."""
+        if not self.local:
+            self.fs.mv(self.path, target.path)
+            return
+        os.replace(self.path, target.path)
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            folder = os.open(target.parent.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator["Writer"]:
+        """Write a file, all the way to the disk. If that fails, nothing of it is left."""
+        if self.local or not self.parent.kind():
+            self.fs.makedirs(self.parent.path, exist_ok=True)
+        try:
+            with open(self.path, "wb") if self.local else self.fs.open(self.path, "wb") as file:
+                writer = Writer(file)
+                try:
+                    yield writer
+                finally:
+                    if writer.error is not None:
+                        raise writer.error  # torch.save answers it with an error about positions
+                if self.local:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove()
+            raise
+
+    @contextlib.contextmanager
+    def replace(self) -> Iterator["Writer"]:
+        """Write a file under another name in the same folder, and give it this one only when it is whole."""
+        target = Place(self.fs, os.path.realpath(self.path), True) if self.local else self
+        clear_temporaries(target.parent, re.escape(target.name))
+        temporary = target.parent / f".{target.name}.{secrets.token_hex(4)}.fabric-tmp"
+        with temporary.create() as writer:
+            yield writer
+        if self.local and os.path.isfile(target.path):
+            shutil.copymode(target.path, temporary.path)
+        temporary.rename(target)
+
+
+class Writer:
+    """Counts and checksums what passes through it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.size = self.crc32 = 0
+        self.error: Exception | None = None
+
+    def write(self, data: Any) -> int:
+        """Write any buffer, without copying it."""
+        view = memoryview(data).cast("B")
+        try:
+            for start in range(0, len(view), _BLOCK):  # in blocks, so that each is summed while it is in the cache
+                block = view[start : start + _BLOCK]
+                self.crc32 = zlib.crc32(block, self.crc32)
+                self._file.write(block)
+        except Exception as error:
+            self.error = self.error or error
+            raise
+        self.size += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        """torch.save asks for this. The file is flushed when it is closed."""
+
+
+def checksum(file: IO[bytes], size: int) -> int:
+    """The CRC-32 of the next `size` bytes."""
+    crc32 = 0
+    while size > 0 and (block := file.read(min(_BLOCK, size))):
+        crc32, size = zlib.crc32(block, crc32), size - len(block)
+    return crc32
+
+
+def clear_temporaries(folder: Place, pattern: str) -> None:
+    """Delete what killed saves have left of the files whose names match. Other jobs may be saving other files."""
+    for name in folder.names():
+        if (match := _TEMPORARY.fullmatch(name)) and re.fullmatch(pattern, match[1]):
+            (folder / name).remove()

@@ -1,0 +1,29 @@
+"""The `fabric` command. Each subcommand imports torch only if it needs it."""
+
+from typing import Any
+
+import click
+
+import fabric
+from fabric._cli.checkpoints import consolidate, inspect
+from fabric._cli.doctor import doctor
+from fabric._cli.run import run
+from fabric.errors import FabricError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FabricError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, inspect, consolidate, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(fabric.__version__, prog_name="fabric")
+def main() -> None:
+    """Run your own PyTorch loop on CPU, CUDA or TPU, in one process or many."""

@@ -1,0 +1,8 @@
+"""`fabric doctor`."""
+
+import click
+
+
+@click.command()
+def doctor() -> None:
+    """Check this machine."""

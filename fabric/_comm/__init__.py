@@ -1,0 +1,1 @@
+"""The contract of the collectives, written once, over small transports."""

@@ -1,0 +1,274 @@
+"""The collectives on nested data: what each returns, and what it refuses."""
+
+import functools
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from fabric._comm.c10d import as_bytes
+from fabric._comm.channel import Channel
+from fabric._comm.joining import join
+from fabric._comm.transport import COMBINE, flatten, unflatten
+from fabric._comm.watch import Watch
+from fabric._core import tree
+from fabric._core.config import choose
+from fabric._core.packing import pack, unpack
+from fabric._core.shards import whole
+from fabric.errors import ConfigError
+
+T = TypeVar("T")
+_OPS = ("sum", "mean", "avg", "min", "max", "product")
+_INLINE_BYTES = 960  # this much travels in the message that checks the call, and needs no round of its own
+
+
+class Collectives:
+    """See the methods of the same names on `Fabric`."""
+
+    def __init__(self, channel: Channel, device: torch.device) -> None:
+        self.channel, self.device = channel, device
+        self.transport, self.watch, self.rank, self.size = channel.transport, channel.watch, channel.rank, channel.size
+        self._subgroups: dict[Any, Collectives] = {}
+
+    def within(self, group: Any) -> "Collectives":
+        """The collectives of a process group. Its calls are not numbered, since not all ranks make them."""
+        if group is None or group is torch.distributed.group.WORLD:
+            return self
+        if group not in self._subgroups:
+            self._subgroups[group] = Collectives(Channel(self.transport.subgroup(group), Watch()), self.device)
+        return self._subgroups[group]
+
+    def barrier(self) -> None:
+        with self.watch.call("barrier"):
+            self.channel.meet()
+
+    def broadcast(self, obj: T, src: int = 0, device: torch.device | None = None) -> T:
+        device = device or self.device
+        if not isinstance(src, int) or not 0 <= src < self.size:
+            raise ConfigError(f"src={src!r} is not a rank of this job. Give one from 0 to {self.size - 1}.")
+        if self.size == 1:
+            return tree.map_tensors(lambda tensor: tensor.to(device), obj)
+        with self.watch.call("broadcast"):
+            skeleton, tensors = pack(obj) if self.rank == src else (b"", [])
+            message = pickle.dumps((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors]))
+            skeleton, specs = pickle.loads(self.channel.meet(src, message, lambda: [f"src={src}"])[src])
+            if self.rank == src:
+                moved = [tensor.to(device) for tensor in tensors]
+                self.transport.share(moved, src)
+                return obj if all(tensor.device == device for tensor in tensors) else unpack(skeleton, moved)
+            tensors = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in specs]
+            self.transport.share(tensors, src)
+            return unpack(skeleton, tensors)
+
+    def collect(self, obj: T) -> list[T]:
+        """Every rank's object, on rank 0's CPU. The other ranks get an empty list, and hold one object at a time."""
+        if self.size == 1:
+            return [obj]
+        cpu = torch.device("cpu")
+        skeleton, tensors = pack(obj)
+        small = sum(tensor.numel() for tensor in tensors) < 2**16
+        found = self.channel.values((skeleton, [tensor.cpu() for tensor in tensors]) if small else None)
+        objects = (unpack(*sent) if sent else self.broadcast(obj, rank, cpu) for rank, sent in enumerate(found))
+        return [one for one in objects if self.rank == 0]
+
+    def all_reduce(self, data: Any, reduce_op: Any = "mean") -> Any:
+        op = _operation(reduce_op)
+        given, inputs = self._tensors("all_reduce", data)
+        wide = [_widened(tensor.detach() if tensor.requires_grad else tensor, op) for tensor in inputs.values()]
+        groups = _by_dtype(wide)
+        # A lone tensor is reduced where it lies, if the caller is owed the result there anyway.
+        direct = len(wide) == 1 and wide[0].is_contiguous() and wide[0] is next(iter(given.values()))
+        direct = direct and _writable(wide[0])
+        flats = wide if direct else [flatten([wide[index] for index in group]) for group in groups]
+        with self.watch.call("all_reduce"):
+            self._reduce(flats, "sum" if op == "mean" else op, (op, *_subject(inputs)), lambda: _describe(inputs, op))
+        if op == "mean":
+            flats = [flat.div_(self.size) if _is_inexact(flat) else flat / self.size for flat in flats]
+        if direct and flats[0] is wide[0]:
+            return data
+        results: dict[tree.Path, Tensor] = {}
+        paths, targets, sources = list(inputs), [], []
+        for group, flat in zip(groups, flats, strict=True):
+            for index, value in zip(group, unflatten(flat.view(-1), [wide[index] for index in group]), strict=True):
+                path = paths[index]
+                leaf, tensor = given[path], inputs[path]
+                keeps_dtype = _is_inexact(tensor) or not (op == "mean" or (op == "sum" and tensor.dtype == torch.bool))
+                if keeps_dtype and isinstance(leaf, Tensor) and _writable(leaf):
+                    targets.append(leaf)
+                    sources.append(value)
+                    if leaf is tensor:
+                        continue
+                results[path] = value.to(tensor.dtype) if keeps_dtype else value
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        return tree.map_leaves(lambda path, leaf: results.get(path, leaf), data) if results else data
+
+    def _reduce(self, flats: list[Tensor], op: str, subject: object, describe: Callable[[], list[str]]) -> None:
+        if self.size > 1 and self.device.type == "cpu" and sum(flat.nbytes for flat in flats) <= _INLINE_BYTES:
+            payloads = self.channel.meet(
+                subject, b"".join(as_bytes(flat).numpy().tobytes() for flat in flats), describe
+            )
+            start = 0
+            for flat in filter(Tensor.numel, flats):
+                rows = bytearray().join(payload[start : start + flat.nbytes] for payload in payloads)
+                values = torch.frombuffer(rows, dtype=flat.dtype).view(self.size, *flat.shape)
+                flat.copy_(functools.reduce(COMBINE[op], values.unbind()))
+                start += flat.nbytes
+            return
+        self._check(subject, describe)
+        for flat in flats:
+            self.transport.all_reduce(flat, op)
+
+    def _check(self, subject: object, describe: Callable[[], list[str]]) -> None:
+        if self.size > 1 and self.device.type == "cpu":
+            self.channel.meet(subject, describe=describe)
+        elif self.size > 1:
+            self.channel.meet_later(subject, describe)
+
+    def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
+        _, inputs = self._tensors("all_gather", data)
+        tensors = [tensor if sync_grads else tensor.detach() for tensor in inputs.values()]
+        if self.size > 1:
+            with self.watch.call("all_gather"):
+                self._check(_subject(inputs), lambda: _describe(inputs))
+                for group in _by_dtype(tensors):
+                    rows = _AllGather.apply(torch.cat([tensors[index].reshape(-1) for index in group]), self)
+                    for index, part in zip(group, rows.split([tensors[i].numel() for i in group], 1), strict=True):
+                        tensors[index] = part.reshape(self.size, *tensors[index].shape).clone()
+        results = dict(zip(inputs, tensors, strict=True))
+        return tree.map_leaves(lambda path, leaf: results.get(path, leaf), data)
+
+    def gather(self, data: Any) -> Any:
+        if self.size == 1:
+            return join([tree.map_tensors(lambda tensor: tensor.detach().to(self.device), data)])
+        skeleton, own = pack(tree.map_tensors(lambda tensor: whole(tensor.detach()), data))
+        with self.watch.call("gather"):
+            skeletons, specs = zip(*self.channel.values((skeleton, [(t.shape, t.dtype) for t in own])), strict=True)
+            received: list[dict[int, Tensor]] = [{} for _ in specs]
+            for dtype in sorted({dtype for spec in specs for _, dtype in spec}, key=str):
+                shapes = [{index: shape for index, (shape, its) in enumerate(spec) if its == dtype} for spec in specs]
+                longest = max(sum(shape.numel() for shape in theirs.values()) for theirs in shapes)
+                parts = [own[index].to(self.device).reshape(-1) for index in shapes[self.rank]]
+                parts.append(torch.zeros(longest - sum(map(len, parts)) + 1, dtype=dtype, device=self.device))
+                for rank, row in enumerate(self.transport.all_gather(torch.cat(parts))):
+                    ends = itertools.accumulate(shape.numel() for shape in shapes[rank].values())
+                    for (index, shape), end in zip(shapes[rank].items(), ends, strict=True):
+                        received[rank][index] = row[end - shape.numel() : end].view(shape)
+        return join(
+            [unpack(one, [found[i] for i in sorted(found)]) for one, found in zip(skeletons, received, strict=True)]
+        )
+
+    def _tensors(self, call: str, data: Any) -> tuple[dict[tree.Path, Any], dict[tree.Path, Tensor]]:
+        """The leaves as given, and as tensors on the device, in an order that ignores the order of dict keys."""
+        found = [(path, leaf) for path, leaf in tree.leaves(data) if leaf is not None]
+        given = dict(sorted(found, key=lambda item: repr(item[0])) if len(found) > 1 else found)
+        tensors = {}
+        for path, leaf in given.items():
+            if type(leaf) is Tensor and leaf.device == self.device:
+                tensors[path] = leaf
+            elif isinstance(leaf, Tensor):
+                tensors[path] = whole(leaf).to(self.device)
+            elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
+                tensors[path] = tree.move(torch.from_numpy(np.array(leaf)), self.device)
+            elif isinstance(leaf, bool | int | float | complex):
+                tensors[path] = torch.full((), leaf, device=self.device)  # fills on the device, and so does not wait
+            else:
+                raise ConfigError(
+                    f"{call} takes tensors and numbers, but {tree.show_path(path)} is a {type(leaf).__name__}. "
+                    "fabric.gather() collects any object."
+                )
+        return given, tensors
+
+    def any(self, name: str, flag: bool) -> bool:
+        """Whether `flag` is true on some rank. Involves no device."""
+        with self.watch.call(name):
+            return b"1" in self.channel.meet(payload=b"1" if flag else b"") if self.size > 1 else flag
+
+    @contextmanager
+    def first(self, goes_first: bool) -> Iterator[None]:
+        """Run a block on the ranks that go first, then on the rest. A failure in it is raised on all."""
+
+        def wait(error: BaseException | None = None) -> None:
+            with self.watch.call("rank_zero_first", patient=True):
+                self.channel.agree(error)
+
+        if not goes_first:
+            wait()
+        try:
+            yield
+        except Exception as error:
+            wait(error)
+            raise
+        wait()
+        if goes_first:
+            wait()
+
+    def in_step(self, iterable: Iterable[T]) -> Iterator[T]:
+        iterator, end = iter(iterable), object()
+        while True:
+            item: Any = next(iterator, end)
+            if self.any("in_step", item is end):
+                return
+            yield item
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, collectives: Collectives) -> Tensor:
+        ctx.collectives = collectives
+        return collectives.transport.all_gather(flat)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].clone(memory_format=torch.contiguous_format)
+        with ctx.collectives.watch.call("backward"):
+            ctx.collectives.transport.all_reduce(total, "sum")
+        return total[ctx.collectives.rank], None
+
+
+def _operation(reduce_op: Any) -> str:
+    if reduce_op is None:
+        return "sum"
+    if isinstance(reduce_op, ReduceOp | ReduceOp.RedOpType):
+        reduce_op = next((op for op in _OPS if reduce_op == getattr(ReduceOp, op.upper(), op)), reduce_op)
+    op = reduce_op if isinstance(reduce_op, str) and reduce_op in _OPS else choose("reduce_op", reduce_op, _OPS)
+    return "mean" if op == "avg" else op
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _widened(tensor: Tensor, op: str) -> Tensor:
+    """The tensor in a dtype whose running sum does not overflow or lose small terms."""
+    if tensor.element_size() >= 4 and (op != "mean" or tensor.dtype != torch.int32):
+        return tensor
+    return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
+
+
+def _writable(tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or tensor.requires_grad or 0 in tensor.stride():
+        return False
+    return not tensor.is_inference() or torch.is_inference_mode_enabled()
+
+
+def _by_dtype(tensors: list[Tensor]) -> list[list[int]]:
+    groups: dict[torch.dtype, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        groups.setdefault(tensor.dtype, []).append(index)
+    return list(groups.values())
+
+
+def _subject(inputs: dict[tree.Path, Tensor]) -> list[Any]:
+    return [(path, *tensor.shape, tensor.dtype) for path, tensor in inputs.items()]
+
+
+def _describe(inputs: dict[tree.Path, Tensor], op: str | None = None) -> list[str]:
+    lines = [f"{tree.show_path(path)} is {t.dtype} of shape {list(t.shape)}" for path, t in inputs.items()]
+    return [f"reduce_op={op!r}", *lines] if op else lines

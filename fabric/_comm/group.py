@@ -1,0 +1,99 @@
+"""Joining torch's default process group, and building this process's one transport and watch on it."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from fabric._comm import shared_memory
+from fabric._comm.c10d import C10dTransport
+from fabric._comm.channel import Channel
+from fabric._comm.transport import Transport
+from fabric._comm.watch import Watch
+from fabric._core.ranks import Ranks
+from fabric._launch import ending, network
+from fabric._launch.cluster import LOOPBACK, Cluster, detect
+from fabric.errors import ConfigError
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass
+class _Joined:
+    group: dist.ProcessGroup | None
+    channel: Channel
+    ours: bool
+    serves_store: bool
+
+
+_joined: _Joined | None = None  # global because the process group is: two Fabrics share it
+
+
+def find_cluster() -> Cluster | None:
+    """The job that a launcher, or the user's own `init_process_group`, has made this process part of."""
+    cluster = detect()
+    if cluster is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return Cluster("init_process_group", Ranks.on_node(dist.get_rank(), dist.get_world_size()))
+    return cluster
+
+
+def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelta) -> Channel:
+    """Start the default process group, or adopt the one that exists."""
+    global _joined
+    rank, size = cluster.ranks.global_rank, cluster.ranks.world_size
+    if _joined is not None and _joined.group is dist.group.WORLD:
+        if _joined.channel.size == size and (size > 1 or not _joined.ours or dist.get_backend() == backend):
+            return _joined.channel
+        leave()
+    ours = not dist.is_initialized()
+    if ours:
+        store = _store(cluster, timeout)
+        network.choose_interface(cluster)
+        dist.init_process_group(
+            backend, store=dist.PrefixStore("torch", store), rank=rank, world_size=size, timeout=timeout
+        )
+    elif dist.get_world_size() != size:
+        raise ConfigError(
+            f"The process group that exists has {dist.get_world_size()} rank(s), but this job has {size}."
+        )
+    store = dist.PrefixStore("fabric", dist.distributed_c10d._get_default_store())
+    # The watch has a connection of its own, since the main thread may block on this one.
+    watch = Watch(store.clone() if size > 1 else None, rank, size, timeout.total_seconds(), eager=device.type == "cpu")
+    transport: Transport = C10dTransport(dist.group.WORLD, store, watch)
+    if size > 1 and device.type == "cpu" and cluster.ranks.num_nodes == 1:
+        transport = shared_memory.upgrade(transport, watch)
+    _joined = _Joined(dist.group.WORLD, Channel(transport, watch), ours, serves_store=rank == 0 and not cluster.hosted)
+    ending.at_end(leave)
+    return _joined.channel
+
+
+def _store(cluster: Cluster, timeout: timedelta) -> dist.Store:
+    ranks = cluster.ranks
+    if ranks.world_size == 1:
+        return dist.HashStore()
+    if cluster.address is None or cluster.port is None:
+        raise ConfigError(
+            f"This {cluster.launcher} job does not say where its ranks meet. Set MASTER_ADDR to the first machine and "
+            "MASTER_PORT to a free port on every rank (for mpirun: -x MASTER_ADDR -x MASTER_PORT)."
+        )
+    one_machine = ranks.num_nodes == 1
+    address = LOOPBACK if one_machine and not cluster.hosted else cluster.address
+    store = network.open_store(
+        address, cluster.port, ranks.global_rank == 0 and not cluster.hosted, one_machine, timeout
+    )
+    return dist.PrefixStore(f"attempt/{cluster.attempt}", store)  # a launcher's store outlives a restart
+
+
+def leave() -> None:
+    """Finish this rank's part in the job, and end the process group if it was started here."""
+    global _joined
+    joined, _joined = _joined, None
+    if joined is None:
+        return
+    if not ending.has_failed():
+        joined.channel.settle()
+    joined.channel.watch.close(joined.serves_store)
+    # After a failure NCCL may wait for ever in this call.
+    if joined.ours and joined.group is dist.group.WORLD and not (ending.has_failed() and joined.channel.size > 1):
+        dist.destroy_process_group()

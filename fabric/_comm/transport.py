@@ -1,0 +1,123 @@
+"""The few operations that a way of moving data between ranks must offer. They check nothing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fabric.errors import UsageError
+
+COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+_BUNDLE_BYTES = 32 * 2**20
+
+
+class Transport(ABC):
+    """Tensors are contiguous, and of one shape and dtype on all ranks."""
+
+    name: str
+    rank: int
+    size: int
+
+    @abstractmethod
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every rank's message, of any length, in rank order. Involves no device."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: str) -> None:
+        """Combine the ranks' tensors in place, by one of `COMBINE`."""
+
+    @abstractmethod
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """The ranks' tensors, stacked on a new first axis."""
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, src: int) -> None:
+        """Overwrite the tensor with that of rank `src`."""
+
+    @abstractmethod
+    def aside(self) -> "Transport":
+        """A transport over the same ranks whose `exchange` another thread may use. All ranks call this together."""
+
+    def post(self, message: bytes) -> Callable[[bool], list[bytes] | None]:
+        """Start an exchange of a short message. The result, a function of `wait`, gives None while it is under way."""
+        messages = self.exchange(message)
+        return lambda wait: messages
+
+    def subgroup(self, group: Any) -> "Transport":
+        """The transport of a torch.distributed process group that this rank belongs to."""
+        raise UsageError(f"group={group!r} cannot be used over {self.name}. Leave it out to use all ranks.")
+
+    def average(self, tensor: Tensor) -> None:
+        """Average gradients in place. Dividing first keeps fp16 from overflowing."""
+        self.all_reduce(tensor.div_(self.size), "sum")
+
+    def share(self, tensors: Iterable[Tensor], src: int = 0) -> None:
+        """Overwrite any number of tensors with those of rank `src`, in few calls, unseen by autograd."""
+        for bundle in bundles([tensor.data for tensor in tensors]):
+            if len(bundle) == 1 and bundle[0].is_contiguous():
+                self.broadcast(bundle[0], src)
+                continue
+            flat = flatten(bundle)
+            self.broadcast(flat, src)
+            if self.rank != src:
+                torch._foreach_copy_(bundle, unflatten(flat, bundle))
+
+
+class LocalTransport(Transport):
+    """A process alone."""
+
+    name, rank, size = "one process", 0, 1
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        return [message]
+
+    def all_reduce(self, tensor: Tensor, op: str) -> None:
+        pass
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return tensor.unsqueeze(0)
+
+    def broadcast(self, tensor: Tensor, src: int) -> None:
+        pass
+
+    def aside(self) -> Transport:
+        return self
+
+    def subgroup(self, group: Any) -> Transport:
+        return self
+
+    def share(self, tensors: Iterable[Tensor], src: int = 0) -> None:
+        pass
+
+
+def bundles(tensors: Iterable[Tensor], limit: float = _BUNDLE_BYTES) -> Iterator[list[Tensor]]:
+    """Group tensors by device and dtype, at most `limit` bytes at a time, in an order that all ranks share."""
+    filling: dict[tuple[str, torch.dtype], tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        key, size = (tensor.device.type, tensor.dtype), tensor.numel() * tensor.element_size()
+        bundle, held = filling.get(key, ([], 0))
+        if bundle and held + size > limit:
+            yield bundle
+            bundle, held = [], 0
+        bundle.append(tensor)
+        filling[key] = bundle, held + size
+    for bundle, _ in filling.values():
+        yield bundle
+
+
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """The values of tensors of one dtype, end to end, in new memory."""
+    return torch._utils._flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].reshape(-1).clone()
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """The reverse of `flatten`, as views."""
+    parts = torch._utils._unflatten_dense_tensors(flat, like)
+    return [part if part.numel() else part.view(model.shape) for part, model in zip(parts, like, strict=True)]

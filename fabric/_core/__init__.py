@@ -1,0 +1,1 @@
+"""Checked values and small pure helpers that every other layer may use."""

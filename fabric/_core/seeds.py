@@ -1,0 +1,128 @@
+"""The random state of Python, NumPy and torch: seeding it, saving it, and drawing beside it."""
+
+import hashlib
+import os
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fabric.errors import ConfigError
+
+# Lightning's names, because scripts and libraries read them.
+_SEED, _SEED_WORKERS = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed Python, NumPy and torch, on every device, in this process and in ranks that it launches.
+
+    Args:
+        seed: From 0 to 2**32 - 1. By default `PL_GLOBAL_SEED` from the environment, or 0.
+        workers: Give the loader workers of an `IterableDataset` a seed that differs by rank. The workers of a
+            map-style data set always get one.
+        verbose: Say on stderr which seed is used, if none was given.
+
+    Returns:
+        The seed.
+    """
+    given = os.environ.get(_SEED, 0) if seed is None else seed
+    if not str(given).strip().isdecimal() or int(given) >= 2**32:
+        raise ConfigError(f"seed={given!r} is not valid. Give a whole number from 0 to {2**32 - 1}.")
+    if verbose and seed is None:
+        print(f"fabric: no seed was given, so the seed is {given}", file=sys.stderr)
+    seed = int(given)
+    os.environ.update({_SEED: str(seed), _SEED_WORKERS: str(int(workers))})
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return seed
+
+
+def seed_again() -> None:
+    """In a new process, repeat the `seed_everything` of the process that started it."""
+    if _SEED in os.environ:
+        seed_everything(workers=seeds_workers(), verbose=False)
+
+
+def seeds_workers() -> bool:
+    """Whether `seed_everything(workers=True)` is in force."""
+    return os.environ.get(_SEED_WORKERS) == "1"
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the three global generators of the CPU, and no device's."""
+    for number, source in enumerate(_GLOBAL):
+        _seed(source, seed + number)
+
+
+def host_state() -> dict[str, Any]:
+    """The state of the three global generators, in types that a weights-only load accepts."""
+    name, keys, *rest = _get(np.random)
+    return {"python": random.getstate(), "numpy": (name, keys.tolist(), *rest), "torch": torch.get_rng_state()}
+
+
+def set_host_state(state: dict[str, Any]) -> None:
+    """The reverse of `host_state`."""
+    for source, name in zip(_GLOBAL, ("python", "numpy", "torch"), strict=True):
+        _set(source, state[name])
+
+
+class PrivateRandom:
+    """Inside this context the global generators, and `others`, run on a stream of their own.
+
+    It can be entered again and again, and the stream goes on. Outside it they are as if it had never been.
+    """
+
+    def __init__(self, seed: int, others: Sequence[Any] = ()) -> None:
+        self._seed = seed
+        self._sources = [*_GLOBAL, *others]
+        self._inside: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._outside = [_get(source) for source in self._sources]
+        for number, source in enumerate(self._sources):
+            if self._inside:
+                _set(source, self._inside[number])
+            else:
+                _seed(source, self._seed + number)
+
+    def __exit__(self, *_: object) -> None:
+        self._inside = [_get(source) for source in self._sources]
+        for source, state in zip(self._sources, self._outside, strict=True):
+            _set(source, state)
+
+
+_GLOBAL: tuple[Any, ...] = (random, np.random, torch.default_generator)
+
+
+def _get(source: Any) -> Any:
+    if isinstance(source, np.random.Generator):
+        return source.bit_generator.state
+    return source.getstate() if hasattr(source, "getstate") else source.get_state()
+
+
+def _set(source: Any, state: Any) -> None:
+    if isinstance(source, np.random.Generator):
+        source.bit_generator.state = state
+    elif hasattr(source, "setstate"):
+        source.setstate(state)
+    else:
+        source.set_state(state)
+
+
+def _seed(source: Any, seed: int) -> None:
+    if isinstance(source, np.random.Generator):
+        _set(source, type(source.bit_generator)(seed).state)
+    elif isinstance(source, torch.Generator):
+        source.manual_seed(seed)
+    else:
+        source.seed(seed % 2**32)

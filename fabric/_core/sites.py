@@ -1,0 +1,42 @@
+"""Finding the line of the user's own code that led to a call."""
+
+import contextlib
+import os
+import sys
+import sysconfig
+import warnings
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = (
+    _PACKAGE,
+    os.path.join(sysconfig.get_path("platlib"), "torch") + os.sep,
+    os.path.join(sysconfig.get_path("platlib"), "tqdm") + os.sep,
+    contextlib.__file__,
+)
+
+
+def is_users(filename: str) -> bool:
+    """Whether a file lies outside fabric and the libraries that stand between it and a loop."""
+    return not filename.startswith(_NOT_THE_USERS)
+
+
+def call_site() -> tuple[str, int]:
+    """The file and line of the nearest frame of the user's. Cheap enough for every step."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+
+
+def show_site(filename: str, line: int) -> str:
+    """A site as `train.py:88`, relative to the working directory where it lies under it."""
+    return f"{filename.removeprefix(os.getcwd() + os.sep)}:{line}" if filename else ""
+
+
+def warn(message: str) -> None:
+    """Issue a UserWarning that points at the user's line."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back is not None and not is_users(frame.f_code.co_filename):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

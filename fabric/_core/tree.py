@@ -1,0 +1,87 @@
+"""Walking nested dicts, lists, tuples and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Path = tuple[Any, ...]
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """A container's (key, value) pairs, or None for a leaf."""
+    if isinstance(node, Tensor):
+        return None
+    if isinstance(node, list | tuple):
+        return list(enumerate(node))
+    if isinstance(node, Mapping):
+        return list(node.items())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    return None
+
+
+def rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container like `node` that holds `items`. Subclasses keep their type and attributes."""
+    if type(node) is dict:
+        return dict(items)
+    if type(node) is list or isinstance(node, tuple):
+        values = [value for _, value in items]
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, Mapping) and not hasattr(node, "__setitem__"):
+        return dict(items)
+    if isinstance(node, Mapping) and dataclasses.is_dataclass(node) and torch.compiler.is_compiling():
+        return type(node)(**dict(items))  # a Hugging Face output: the compiler cannot trace a copy of one
+    twin = copy.copy(node)
+    for key, value in items:
+        if isinstance(node, Mapping | list):
+            twin[key] = value
+        else:
+            object.__setattr__(twin, key, value)  # frozen dataclasses too
+    return twin
+
+
+def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    """Replace each leaf with `function(path, leaf)`. A container in which nothing changes is returned itself."""
+    items = children(node)
+    if items is None:
+        return function(path, node)
+    mapped = [(key, map_leaves(function, value, (*path, key))) for key, value in items]
+    return node if all(new[1] is old[1] for new, old in zip(mapped, items, strict=True)) else rebuild(node, mapped)
+
+
+def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
+    """Replace each tensor with `function(tensor)`."""
+    if isinstance(node, Tensor):
+        return function(node)
+    return map_leaves(lambda _, leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with its path."""
+    items = children(node)
+    if items is None:
+        yield path, node
+    for key, value in items or ():
+        yield from leaves(value, (*path, key))
+
+
+def show_path(path: Path, root: str = "data") -> str:
+    """A path as the user would index it."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def move(data: Any, device: torch.device | str) -> Any:
+    """Move every tensor, and every other object that has a `.to(device)`, to `device`."""
+    device = torch.device(device)
+    if isinstance(data, Tensor):
+        # Only CUDA orders an unfinished copy before later work; elsewhere the data could be read too early.
+        return data.to(device, non_blocking=device.type == "cuda")
+    if callable(getattr(data, "to", None)) and not isinstance(data, type):
+        moved = data.to(device)
+        return data if moved is None else moved
+    items = children(data)
+    return data if items is None else rebuild(data, [(key, move(value, device)) for key, value in items])

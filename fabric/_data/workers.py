@@ -1,0 +1,56 @@
+"""What happens inside a loader's worker processes."""
+
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from fabric._core.seeds import seed_host
+from fabric._data.layers import layers, tell_epoch
+from fabric._launch.signals import STOP_SIGNALS, outlive_stop_signals
+
+
+class Seeded(list[Any]):
+    """A batch's indices, which seed the worker that unpickles them. So the data set needs no wrapper."""
+
+    def __init__(self, indices: Any, batched: bool, seed: int, epoch: int) -> None:
+        super().__init__(indices)
+        self._arguments = indices if batched else indices[0], seed, epoch
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _arrive, self._arguments
+
+
+def _arrive(indices: Any, seed: int, epoch: int) -> Any:
+    info = get_worker_info()
+    if info is not None and vars(info).get("_fabric_epoch") != epoch:  # a persistent worker has an old copy
+        vars(info)["_fabric_epoch"] = epoch
+        tell_epoch(layers(info.dataset), epoch)
+    seed_host(seed)
+    return indices
+
+
+class WorkerStart:
+    """Runs in each new worker, around the user's `worker_init_fn`."""
+
+    def __init__(self, users: Callable[[int], None] | None) -> None:
+        self.users = users
+
+    def __call__(self, worker: int) -> None:
+        outlive_stop_signals()
+        if self.users is not None:
+            self.users(worker)
+
+
+def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Start a pass. New workers inherit blocked stop signals, so none can hit them before they are ready."""
+    if not loader.num_workers:
+        return iter(loader)
+    if not isinstance(loader.worker_init_fn, WorkerStart):
+        loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if hasattr(signal, "sigtimedwait") else ())
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,550 @@
+"""The facade: each method checks its arguments and delegates once."""
+
+import inspect
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from numbers import Real
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from fabric import _job
+from fabric._checkpoint.checkpointer import Checkpointer
+from fabric._core import tree
+from fabric._core.precision import Precision
+from fabric._core.seeds import seed_everything
+from fabric._data.loader import FabricLoader
+from fabric._data.setup import check_loader, set_up_loader
+from fabric._launch import signals
+from fabric._step.module import FabricModule, spread_of, uncompiled
+from fabric._step.optimizer import FabricOptimizer, ledger_of
+from fabric._step.setup import Setup
+from fabric._step.step import Step
+from fabric.accelerators import Accelerator
+from fabric.errors import ConfigError
+from fabric.loggers._logbook import Logbook
+from fabric.strategies import Strategy
+from fabric.strategies._empty import meta_parameters
+
+T = TypeVar("T")
+O1, O2, S = TypeVar("O1", bound=Optimizer), TypeVar("O2", bound=Optimizer), TypeVar("S")
+PathLike = str | os.PathLike[str]
+
+
+class _Default(int):
+    """A default that can be told from the same number given on purpose."""
+
+
+_ONE_NODE = _Default(1)
+
+
+def is_wrapped(obj: object) -> bool:
+    """Whether a module, optimizer or loader is one that a set-up call returned."""
+    return isinstance(uncompiled(obj), FabricModule | FabricOptimizer | FabricLoader)
+
+
+class Fabric:
+    """Makes your own training loop run on any device, in one process or many.
+
+    Args:
+        accelerator: `"auto"`, `"cpu"`, `"cuda"` (`"gpu"`), `"mps"`, `"tpu"`, `"xla"`, or an `Accelerator`.
+        strategy: How the model is spread over ranks: a name such as `"ddp"`, `"ddp_sharded"` or `"fsdp"`, or a
+            `Strategy`. `"auto"` is DDP if there are several ranks.
+        devices: Per machine: a count, `-1` or `"auto"` for all, or a list of indices. On the CPU, processes.
+        num_nodes: The number of machines. Under a launcher, by default however many it has.
+        precision: `"32-true"` (the default), `"64-true"`, `"bf16-mixed"`, `"16-mixed"`, `"bf16-true"` or `"16-true"`.
+        plugins: A `Precision`, in place of `precision`.
+        callbacks: Objects whose methods `call` runs.
+        loggers: Where `log` writes: any objects that have `log_metrics`.
+    """
+
+    def __init__(
+        self,
+        *,
+        accelerator: str | Accelerator = "auto",
+        strategy: str | Strategy = "auto",
+        devices: int | str | Sequence[int] = "auto",
+        num_nodes: int = _ONE_NODE,
+        precision: str | int | None = None,
+        plugins: Precision | Sequence[Precision] | None = None,
+        callbacks: Any = None,
+        loggers: Any = None,
+    ) -> None:
+        nodes = None if num_nodes is _ONE_NODE else num_nodes
+        self._strategy = _job.resolve(accelerator, strategy, devices, nodes, precision, plugins)
+        self._callbacks = _as_list(callbacks)
+        self._logbook = Logbook(_as_list(loggers), self._strategy)
+        self._loaders = 0
+        if _job.starts_at_once() and not _job.spawns(self._strategy):
+            self.launch()
+
+    @property
+    def strategy(self) -> Strategy:
+        """How the model is spread over ranks."""
+        return self._strategy
+
+    @property
+    def accelerator(self) -> Accelerator:
+        """The kind of device."""
+        return self._strategy.accelerator
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's device."""
+        return self._strategy.root_device
+
+    @property
+    def global_rank(self) -> int:
+        """This process's index in the job."""
+        return self._strategy.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        """This process's index on its machine."""
+        return self._strategy.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        """This machine's index in the job."""
+        return self._strategy.node_rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in the job."""
+        return self._strategy.world_size
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is rank 0."""
+        return self._strategy.is_global_zero
+
+    @property
+    def loggers(self) -> list[Any]:
+        """All the loggers."""
+        return self._logbook.loggers
+
+    @property
+    def logger(self) -> Any:
+        """The first logger."""
+        if not self.loggers:
+            raise ConfigError("This Fabric has no logger. Pass one: Fabric(loggers=CSVLogger('logs')).")
+        return self.loggers[0]
+
+    # Launching
+
+    def launch(self, function: Callable[..., T] | None = None, *args: Any, **kwargs: Any) -> T | None:
+        """Start the other ranks, or join the job that a launcher has started.
+
+        Args:
+            function: Called as `function(fabric, *args, **kwargs)` on each rank. The spawn and fork strategies need
+                it; they return rank 0's result, and copy its final weights into the modules among the arguments.
+        """
+        if function is not None and not callable(function):
+            raise ConfigError(f"launch() takes a function, but got {function!r}. Pass the function itself, uncalled.")
+        if _job.spawns(self._strategy):
+            if function is None:
+                raise ConfigError(
+                    f"This strategy starts ranks by {self._strategy.start_method}, and so needs their code as a "
+                    "function. Write `def train(fabric): ...` and call fabric.launch(train)."
+                )
+            return _job.spawn(self._strategy, self._run, (function, *args), kwargs)
+        _job.start_here(self._strategy)
+        return self._run(function, *args, **kwargs)
+
+    def _run(self, function: Callable[..., T] | None, /, *args: Any, **kwargs: Any) -> T | None:
+        self._logbook.start()
+        return None if function is None else function(self, *args, **kwargs)
+
+    def should_stop(self) -> bool:
+        """Whether any rank has had SIGTERM or SIGUSR1. All ranks must call this, and all get the same answer.
+
+        From the first call on, those signals no longer end the process, so that the loop can save and end itself.
+        """
+        signals.listen_for_stop()
+        return self._strategy.comm.any("should_stop", signals.stop_requested())
+
+    # Setting up
+
+    @cached_property
+    def _setup(self) -> Setup:
+        self._strategy.start()
+        self._logbook.start()
+        return Setup(self._strategy)
+
+    @cached_property
+    def _step(self) -> Step:
+        return self._setup.step
+
+    @cached_property
+    def _checkpointer(self) -> Checkpointer:
+        return Checkpointer(self._step)
+
+    @overload
+    def setup(self, module: nn.Module, /, *, move_to_device: bool = True) -> FabricModule: ...
+    @overload
+    def setup(self, module: nn.Module, first: O1, /, *, move_to_device: bool = True) -> tuple[FabricModule, O1]: ...
+    @overload
+    def setup(
+        self, module: nn.Module, first: O1, second: O2, /, *, move_to_device: bool = True
+    ) -> tuple[FabricModule, O1, O2]: ...
+    @overload
+    def setup(
+        self, module: nn.Module, first: O1, /, *, scheduler: S, move_to_device: bool = True
+    ) -> tuple[FabricModule, O1, S]: ...
+    @overload
+    def setup(
+        self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
+    ) -> Any: ...
+    def setup(
+        self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
+    ) -> Any:
+        """Set up a model and its optimizers. All ranks start from rank 0's weights.
+
+        Args:
+            module: The model, which may be compiled.
+            *optimizers: Its optimizers.
+            scheduler: Returned as it is: a scheduler needs no set-up.
+            move_to_device: Move the model to this rank's device.
+
+        Returns:
+            The model alone, or a tuple of it, the optimizers and any scheduler.
+        """
+        for optimizer in optimizers:
+            self._setup.check_optimizer(optimizer)
+        self._setup.check_module(module)
+        model = self._setup.module(module, move_to_device)
+        rest = [*map(self._setup_optimizer, optimizers), *([] if scheduler is None else [scheduler])]
+        self.call("on_after_setup", fabric=self, module=model)
+        return (model, *rest) if rest else model
+
+    def setup_module(self, module: nn.Module, move_to_device: bool = True) -> FabricModule:
+        """Set up a model alone: for inference, or before its optimizer exists."""
+        return self.setup(module, move_to_device=move_to_device)
+
+    @overload
+    def setup_optimizers(self, first: O1, /) -> O1: ...
+    @overload
+    def setup_optimizers(self, first: O1, second: O2, /) -> tuple[O1, O2]: ...
+    @overload
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any: ...
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any:
+        """Set up optimizers. Returns one, or a tuple of several."""
+        return _one_or_all("setup_optimizers", [self._setup_optimizer(optimizer) for optimizer in optimizers], tuple)
+
+    def _setup_optimizer(self, optimizer: Optimizer) -> Any:
+        self._setup.check_optimizer(optimizer)
+        if any(hasattr(callback, "on_after_optimizer_step") for callback in self._callbacks):
+            optimizer.register_step_post_hook(
+                lambda *_: self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
+            )
+        return self._setup.optimizer(optimizer)
+
+    @overload
+    def setup_dataloaders(self, first: DataLoader[Any], /, **options: bool) -> FabricLoader: ...  # type: ignore[overload-overlap]
+    @overload
+    def setup_dataloaders(self, *loaders: DataLoader[Any], **options: bool) -> list[FabricLoader]: ...
+    def setup_dataloaders(  # type: ignore[misc]
+        self,
+        *loaders: DataLoader[Any],
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        exact: bool = False,
+        split_stream: bool = False,
+    ) -> FabricLoader | list[FabricLoader]:
+        """Set up loaders, so that N ranks with batch B see the batches of one process with batch N·B.
+
+        Args:
+            *loaders: Any `DataLoader`s. Returns one, or a list of several.
+            use_distributed_sampler: Give each rank its share. With False every rank reads all that it is given.
+            move_to_device: Move each batch to this rank's device.
+            exact: Fill the last batch with no repeats, as an evaluation needs.
+            split_stream: Deal out the batches of an `IterableDataset`, which is otherwise left whole.
+        """
+        for loader in loaders:
+            check_loader(loader)
+        step, first = self._step, self._loaders
+        self._loaders += len(loaders)
+        options = {
+            "split": use_distributed_sampler,
+            "move": move_to_device,
+            "exact": exact,
+            "split_stream": split_stream,
+        }
+        done = [
+            set_up_loader(loader, self._strategy, index, lambda: step.backwards, **options)
+            for index, loader in zip(itertools.count(first), loaders)
+        ]
+        return _one_or_all("setup_dataloaders", done, list)
+
+    def setup_dataloader(
+        self,
+        loader: DataLoader[Any],
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        exact: bool = False,
+        split_stream: bool = False,
+    ) -> FabricLoader:
+        """`setup_dataloaders` for one loader."""
+        options = {"move_to_device": move_to_device, "exact": exact, "split_stream": split_stream}
+        return self.setup_dataloaders(loader, use_distributed_sampler=use_distributed_sampler, **options)
+
+    def to_device(self, obj: T) -> T:
+        """Move a module, a tensor, or a nested collection of them to this rank's device."""
+        return tree.move(obj, self.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """A context in which code outside `forward`, such as a loss, runs in the chosen precision."""
+        return self._strategy.precision.forward_context(self.device.type)
+
+    @contextmanager
+    def init_tensor(self) -> Iterator[None]:
+        """A context in which new tensors are made on the device, in the dtype of a true precision."""
+        with self._strategy.precision.tensor_init_context(), self.device:
+            yield
+
+    @contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """A context in which a model is built where it will live, in the dtype of a true precision.
+
+        Args:
+            empty_init: Under a strategy that shards the model, build its parameters on the meta device; set-up or a
+                load then fills each rank's shards. Where every rank holds it whole, it is built as usual.
+        """
+        if not self._strategy.shards_model:
+            place: Any = self.device
+        else:  # the host's memory, not the device's, holds a model that is still whole
+            place = meta_parameters() if empty_init else nullcontext()
+        with self._strategy.precision.tensor_init_context(), place:
+            yield
+
+    # The step
+
+    def backward(
+        self, tensor: Tensor, *args: Any, model: Any = None, weight: float | Tensor | None = None, **kwargs: Any
+    ) -> None:
+        """Use in place of `tensor.backward()`.
+
+        Args:
+            tensor: The loss.
+            *args: Passed on to `Tensor.backward`, as are `**kwargs`.
+            model: Not needed; accepted because Lightning scripts pass it.
+            weight: How many items, such as tokens, the loss is a mean of. The step then takes the weighted mean
+                over all ranks and all calls since the gradients were cleared: the gradient of one large batch.
+        """
+        step = self._step
+        step.backwards += 1
+        if weight is None and step.plain:
+            tensor.backward(*args, **kwargs)
+        else:
+            step.backward(tensor, weight, args, kwargs)
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
+        """A context around the forward and backward of a micro-batch, in which ranks do not communicate."""
+        spread = spread_of(module, "no_backward_sync")
+        return spread.no_sync() if enabled else nullcontext()
+
+    def clip_gradients(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        clip_val: float | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool | None = None,
+    ) -> Tensor:
+        """Clip the optimizer's gradients, once they are weighted, reduced and unscaled.
+
+        Args:
+            module: The model.
+            optimizer: The set-up optimizer.
+            clip_val: Limit each value to plus or minus this. 0 clips nothing.
+            max_norm: Limit the norm to this. 0 clips nothing.
+            norm_type: The order of the norm, or `inf`.
+            error_if_nonfinite: True raises at once for a NaN or infinite norm, and False never does. By default it
+                skips the step in fp16, and otherwise raises: on a device perhaps a step late, so as not to wait.
+
+        Returns:
+            The norm of the whole gradient before clipping.
+        """
+        limit = max_norm if clip_val is None else clip_val
+        if (clip_val is None) == (max_norm is None) or not isinstance(limit, Real) or not float(limit) >= 0:
+            raise ConfigError(f"Got clip_val={clip_val!r} and max_norm={max_norm!r}. Give one of them, as 0 or more.")
+        if not float(norm_type) > 0:
+            raise ConfigError(f"norm_type={norm_type!r} is not valid. Give a positive number, or inf.")
+        ledger = ledger_of(optimizer, "clip_gradients")
+        return self._step.clip(ledger, clip_val, max_norm, float(norm_type), error_if_nonfinite)
+
+    # Collectives
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for all ranks. `name` is for the reader."""
+        self._strategy.barrier(name)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        """Return rank `src`'s value: any picklable object. Its tensors arrive on this rank's device."""
+        return self._strategy.broadcast(obj, src)
+
+    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Combine the ranks' tensors and numbers, in any nesting. Dict entries are matched by key.
+
+        An input tensor also receives the result, unless it requires grad or its dtype cannot hold it.
+
+        Args:
+            data: Numbers become tensors.
+            group: A torch.distributed process group. By default all ranks.
+            reduce_op: `"sum"`, `"mean"` (`"avg"`), `"min"`, `"max"`, `"product"`, or a `ReduceOp`.
+        """
+        return self._strategy.all_reduce(data, group, reduce_op)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Stack the ranks' tensors on a new first axis. In one process there is no new axis; see `gather`.
+
+        Args:
+            data: Tensors and numbers in any nesting, of equal shapes on all ranks.
+            group: A torch.distributed process group. By default all ranks.
+            sync_grads: Let gradients flow back: each rank's input gets the sum of all ranks' gradients for it.
+        """
+        return self._strategy.all_gather(data, group, sync_grads)
+
+    def gather(self, data: Any) -> Any:
+        """Join the ranks' values in rank order, by the same rule for any number of ranks.
+
+        Tensors join along axis 0, whose length may differ; lists by extension; dicts, tuples and dataclasses entry
+        by entry. Any other object becomes a list with one item per rank.
+        """
+        return self._strategy.comm.gather(data)
+
+    def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
+        """A context that rank 0 runs before the rest, however long it takes. With `local`, each machine's first."""
+        return self._strategy.comm.first((self.local_rank if local else self.global_rank) == 0)
+
+    def in_step(self, iterable: Iterable[T]) -> Iterator[T]:
+        """Yield for as long as every rank has an item."""
+        epoch = None
+        for item in self._strategy.comm.in_step(iterable):
+            epoch = iterable.epoch if isinstance(iterable, FabricLoader) else None
+            yield item
+        if isinstance(iterable, FabricLoader) and epoch is not None and iterable.epoch == epoch:
+            iterable.set_epoch(epoch + 1)  # the epoch is over on the ranks that had more, too
+
+    # Checkpoints
+
+    def save(
+        self,
+        path: PathLike,
+        state: Mapping[str, Any],
+        filter: Mapping[str, Callable[[str, Any], bool]] | None = None,
+        *,
+        blocking: bool = True,
+    ) -> Future[None] | None:
+        """Save a state. All ranks must call this. If it fails or is killed, what was at `path` is still whole.
+
+        Args:
+            path: A path or an fsspec URL. A sharded checkpoint is a folder.
+            state: Modules, optimizers, loaders, other objects that have `state_dict`, and plain values, at any depth.
+            filter: For keys of `state`, a function of (name, value) that says which entries to keep.
+            blocking: With False, return a future once the state is copied. A failure is raised by the next save,
+                or at exit.
+        """
+        self._logbook.flush()
+        return self._checkpointer.save(path, state, filter, blocking)
+
+    def checkpoint(
+        self, folder: PathLike, state: Mapping[str, Any], step: int, keep: int | None = None, *, blocking: bool = True
+    ) -> Future[None] | None:
+        """Save a numbered checkpoint in `folder`, for `resume`, and then delete all but the newest `keep`."""
+        self._logbook.flush()
+        return self._checkpointer.checkpoint(folder, state, step, keep, blocking)
+
+    def load(
+        self,
+        path: PathLike,
+        state: MutableMapping[str, Any] | None = None,
+        strict: bool = True,
+        *,
+        weights_only: bool | None = True,
+        verify: bool = True,
+    ) -> dict[str, Any]:
+        """Restore a state in place, whatever strategy and number of ranks saved it. All ranks must call this.
+
+        Args:
+            path: A path or an fsspec URL.
+            state: The objects to restore. Plain values are replaced in this dict.
+            strict: Require every key of `state`, and of its modules, to match.
+            weights_only: Refuse pickled objects, which can run code.
+            verify: Check the checksums first.
+
+        Returns:
+            What the checkpoint holds beside `state`.
+        """
+        return self._checkpointer.load(path, state, strict, weights_only is not False, verify)
+
+    def load_raw(
+        self,
+        path: PathLike,
+        obj: nn.Module | Optimizer,
+        strict: bool = True,
+        *,
+        weights_only: bool | None = True,
+        verify: bool = True,
+    ) -> None:
+        """Load a bare state dict, from `torch.save` or a `.safetensors` file, into a module or an optimizer."""
+        self._checkpointer.load_raw(path, obj, strict, weights_only is not False, verify)
+
+    def resume(
+        self,
+        folder: PathLike,
+        state: MutableMapping[str, Any],
+        strict: bool = True,
+        *,
+        weights_only: bool = True,
+        verify: bool = True,
+    ) -> int | None:
+        """Load the newest whole checkpoint that `checkpoint` wrote, and return its step, or None if there is none."""
+        return self._checkpointer.resume(folder, state, strict, weights_only is not False, verify)
+
+    # Reporting
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, on the first rank of each machine."""
+        if self.local_rank == 0:
+            print(*args, **kwargs)
+
+    def log(self, name: str, value: Any, step: int | None = None) -> None:
+        """Give one value to every logger. A device tensor is read later, so the device does not stall."""
+        self._logbook.log({name: value}, step)
+
+    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """`log` for several values."""
+        self._logbook.log(metrics, step)
+
+    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
+        """Call the method of that name on each callback that has it, with the keywords that it takes."""
+        for callback in self._callbacks:
+            method = getattr(callback, hook_name, None)
+            if method is None:
+                continue
+            if not callable(method):
+                raise ConfigError(f"{type(callback).__name__}.{hook_name} is {method!r}, which cannot be called.")
+            taken = inspect.signature(method).parameters
+            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+            method(*args, **{name: value for name, value in kwargs.items() if takes_all or name in taken})
+
+    seed_everything = staticmethod(seed_everything)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def _one_or_all(call: str, results: list[Any], several: Callable[[list[Any]], Any]) -> Any:
+    if not results:
+        raise ConfigError(f"{call}() got nothing to set up. Give it at least one.")
+    return results[0] if len(results) == 1 else several(results)

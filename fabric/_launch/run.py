@@ -1,0 +1,52 @@
+"""What `fabric run` does on one machine: start the ranks, watch them, and start them again after a failure."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from fabric._core.ranks import Ranks
+from fabric._launch import signals, worker
+from fabric._launch.cluster import FABRIC_RUN, LOOPBACK, Cluster
+from fabric._launch.failure import Failure
+from fabric._launch.network import reserve_port
+from fabric._launch.nodes import Nodes
+from fabric._launch.supervisor import supervise
+
+DEFAULT_PORT = 29400
+
+
+def run(
+    target: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    local_size: int,
+    num_nodes: int,
+    node_rank: int,
+    address: str,
+    port: int | None,
+    max_restarts: int,
+    grace_period: float,
+) -> Failure | None:
+    """Run `target` as this machine's ranks, and return the failure that ended the last attempt."""
+    with ExitStack() as stack:
+        nodes = None
+        if num_nodes == 1:
+            address, port = LOOPBACK, stack.enter_context(reserve_port(port)).getsockname()[1]
+        else:
+            port = port or DEFAULT_PORT
+            nodes = Nodes(address, port, node_rank, num_nodes, local_size)
+        heard = stack.enter_context(signals.overheard())
+        places = [Ranks.on_node(rank, local_size, node_rank, num_nodes) for rank in range(local_size)]
+        env = {**env, "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
+        attempt = 0
+        while True:
+            clusters = [Cluster(FABRIC_RUN, ranks, address, port, nodes is not None, attempt) for ranks in places]
+            workers = [worker.start(target, cluster, env) for cluster in clusters]
+            failure = supervise(workers, lambda: heard, grace_period, nodes.failure if nodes else lambda: None)
+            if nodes:
+                failure = nodes.conclude(failure)
+            if failure is None or failure.lasting or heard or attempt == max_restarts:
+                return failure
+            attempt += 1
+            failure.show()
+            print(f"fabric: restart {attempt} of {max_restarts}", file=sys.stderr, flush=True)

@@ -1,0 +1,83 @@
+"""Signals: turning them into a request to stop, and hearing them while supervising."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fabric.errors import UsageError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_requested = False
+
+
+def _request_stop(*_: object) -> None:
+    global _requested
+    _requested = True
+
+
+def listen_for_stop() -> None:
+    """Make SIGTERM and SIGUSR1 a request to stop."""
+    if listens_for_stop():
+        return
+    if threading.current_thread() is not threading.main_thread():
+        raise UsageError("Python delivers signals to the main thread. Make the first should_stop() call from there.")
+    for number in STOP_SIGNALS:
+        signal.signal(number, _request_stop)
+
+
+def listens_for_stop() -> bool:
+    """Whether `listen_for_stop` is in force."""
+    return signal.getsignal(signal.SIGTERM) is _request_stop
+
+
+def stop_requested() -> bool:
+    """Whether this process has had a stop signal."""
+    return _requested
+
+
+def reset() -> None:
+    """Give a new rank the usual handlers, whatever it inherited."""
+    global _requested
+    _requested = False
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def overheard() -> Iterator[list[int]]:
+    """Collect the signals that would end this process in a list, for a supervisor to pass on."""
+    heard: list[int] = []
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGHUP, *STOP_SIGNALS):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
+                before[number] = signal.signal(number, lambda number, _: heard.append(number))
+    try:
+        yield heard
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def outlive_stop_signals() -> None:
+    """Keep a loader worker alive when a scheduler signals the whole job, for the loop still needs batches.
+
+    torch ends its workers with SIGTERM too, so the signal is not ignored: it is obeyed if the parent sent it.
+    """
+    if not hasattr(signal, "sigtimedwait"):
+        return
+    parent = os.getppid()
+
+    def obey_parent() -> None:
+        while os.getppid() == parent:
+            info = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+            if info is not None and info.si_pid == parent:
+                break
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    threading.Thread(target=obey_parent, daemon=True).start()

@@ -1,0 +1,109 @@
+"""`launch(function)` by spawn or fork: the caller supervises, and gets the result or the first failure."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from fabric._launch import ending, signals
+from fabric._launch.cluster import Cluster, thread_share
+from fabric._launch.script import is_interactive, plan
+from fabric._launch.supervisor import Worker, supervise
+from fabric._launch.worker import attach
+from fabric.errors import ConfigError, LaunchError, RankFailedError
+
+
+def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: int) -> Any:
+    """Run `task` in a new process for each rank of this machine, and return the first rank's result."""
+    if start_method != "spawn" and torch.cuda.is_initialized():
+        raise LaunchError(
+            "CUDA has already started in this process, and a forked rank cannot use it. Restart the process or "
+            "kernel, and keep every CUDA call inside the launched function; in a script, 'ddp_spawn' works too."
+        )
+    # Plain pickle, not multiprocessing's, which would put the tensors in shared memory for all ranks to write to.
+    payload = task if start_method == "fork" else _pickled(task)
+    clusters, holder = plan(local_size, num_nodes)
+    context: Any = multiprocessing.get_context(start_method)
+    workers: list[Worker] = []
+
+    def start(cluster: Cluster) -> None:
+        ours, theirs = context.Pipe()
+        with theirs:
+            process = context.Process(target=_rank, args=(payload, cluster, theirs, os.getpid()))
+            process.start()
+        workers.append(Worker(cluster.ranks.global_rank, process.pid, lambda: process.exitcode, ours))
+
+    with holder or contextlib.nullcontext(), signals.overheard() as heard:
+        try:
+            # From a new thread: a child forked from one that has used OpenMP hangs in its first parallel loop.
+            with ThreadPoolExecutor(1) as fresh:
+                list(fresh.map(start, clusters))
+        except BaseException:
+            for worker in workers:
+                worker.kill()
+            raise
+        failure = supervise(workers, lambda: heard)
+    if failure is None:
+        return pickle.loads(workers[0].payload) if workers[0].payload else None
+    if heard and failure.status == 128 + heard[0]:
+        if heard[0] == signal.SIGINT:
+            raise KeyboardInterrupt(failure.summary)
+        failure.show()
+        sys.exit(failure.status)
+    error: BaseException = RankFailedError(failure.summary)
+    with contextlib.suppress(Exception):  # not every exception survives pickling
+        error = pickle.loads(next(worker.payload for worker in workers if worker.failure is failure))
+    if failure.details or not isinstance(error, RankFailedError):
+        raise error from RankFailedError(f"{failure.summary}\n\n{failure.details}".strip())
+    raise error
+
+
+def _pickled(task: Callable[[], Any]) -> bytes:
+    advice = "Define the function at the top level of a file, or use strategy='ddp_fork' ('ddp_notebook')."
+    try:
+        payload = pickle.dumps(task)
+    except Exception as error:
+        raise ConfigError(f"The launched function and its arguments cannot be pickled: {error}. {advice}") from None
+    if is_interactive() and b"__main__" in payload:
+        raise ConfigError(f"A spawned process cannot import what was defined in a notebook or at a prompt. {advice}")
+    return payload
+
+
+def _rank(task: Callable[[], Any] | bytes, cluster: Cluster, channel: Connection, parent: int) -> None:
+    os.setsid()
+    attach(channel, parent, cluster.ranks.global_rank, _pickled_error)
+    os.environ.update(cluster.environment())
+    if threads := thread_share(cluster.ranks.local_size):
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    status = 0
+    try:
+        result = pickle.dumps((pickle.loads(task) if isinstance(task, bytes) else task)())
+        ending.finish()
+        channel.send((None, result))
+    except SystemExit as exit:
+        if exit.code:
+            ending.mark_failed()
+        ending.finish_or_die()
+        raise
+    except BaseException as error:
+        status = 1
+        ending.report(error)
+        ending.finish_or_die()
+    ending.flush()
+    os._exit(status)  # a fork must not run the exit handlers of the thread pool that made it
+
+
+def _pickled_error(error: BaseException) -> bytes | None:
+    try:
+        return pickle.dumps(error)
+    except Exception:
+        return None

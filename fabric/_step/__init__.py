@@ -1,0 +1,1 @@
+"""The set-up module and optimizer, and the order of a step."""

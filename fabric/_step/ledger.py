@@ -1,0 +1,117 @@
+"""What one optimizer's gradients currently hold.
+
+With `S` this rank's sum of weight times gradient, `.grad` is `S * scale / unit`. Before each weighted backward pass
+`unit` grows by its weight, so `.grad` stays a running mean, and no weight is large enough to overflow it.
+"""
+
+import heapq
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fabric._core import shards
+from fabric.strategies._spread import Spread
+from fabric.strategies._update import Update
+
+
+class Ledger:
+    """The state of an optimizer's gradients between a backward pass and its step."""
+
+    def __init__(self, update: Update, number: int) -> None:
+        self.update, self.optimizer, self.number = update, update.optimizer, number
+        self.spreads: dict[Spread, list[Tensor]] = {}
+        """The set-up modules that it trains, each with the parameters that it trains there."""
+        self.known = -1
+        """How many parameters it had when `spreads` was worked out."""
+        self.skipped = False
+        self.forget(0)
+
+    def forget(self, backwards: int) -> None:
+        """Start again with no gradients."""
+        self.unreduced: set[Spread] = set()
+        self.pending = False
+        """Whether a backward pass has reached it since its last step."""
+        self.stepped_at = backwards
+        """The number of backward passes, of any model, before its last step."""
+        self.final = True
+        self.judged = True
+        """Whether the loss scale has heard of these gradients."""
+        self.finite = True
+        self.scale = 1.0
+        self.unit: Tensor | None = None
+        """None while the gradients are unweighted."""
+        self.total: Tensor | None = None
+        """This rank's sum of weights."""
+        self.mixed = False
+        self.wide: dict[Tensor, Tensor] = {}
+        """Unscaled fp32 copies of fp16 gradients, from the time they are final until the step."""
+        self._marks: list[tuple[int, int]] = []
+        self._was_nonzero: Tensor | None = None
+
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """Each gradient by its parameter, at full width where there is such a copy."""
+        self.refresh_wide()
+        return {p: p.grad for p in self.update.parameters() if p.grad is not None} | self.wide
+
+    def widen(self) -> None:
+        """Make the fp32 copies."""
+        narrow = (p for p in self.update.parameters() if p.dtype == torch.float16)
+        self.wide = {p: p.grad.float() for p in narrow if p.grad is not None}
+        self._marks = self._read_marks()
+
+    def refresh_wide(self) -> None:
+        """Make the fp32 copies again if the user has edited `.grad` since."""
+        if self.wide and self._read_marks() != self._marks:
+            self.widen()
+
+    def narrow(self) -> None:
+        """Show the fp32 copies in `.grad`."""
+        for parameter, wide in self.wide.items():
+            shards.local(parameter.grad).copy_(shards.local(wide))
+        if self.wide:
+            self._marks = self._read_marks()
+
+    def parts(self) -> list[Tensor]:
+        """All the values that this rank holds."""
+        parts = [shards.local(grad) for grad in self.gradients().values()]
+        for spread, parameters in self.spreads.items():
+            if held := spread.held_back():
+                parts += [shards.local(held[parameter]) for parameter in parameters if parameter in held]
+        return parts
+
+    def rescale(self, scale: float, unit: Tensor | None = None) -> None:
+        """Bring the gradients to another scale and, if they are weighted, another unit."""
+        factor: Any = scale / self.scale
+        if unit is not None and self.unit is not None:
+            factor, self.unit = torch.where(unit > 0, self.unit / unit * factor, 0).float(), unit
+        if (isinstance(factor, Tensor) or factor != 1) and (parts := self.parts()):
+            shards.scale_(parts, factor)
+            self.narrow()
+            self.final = False
+        self.scale, self.wide = scale, {}
+
+    def remember(self) -> None:
+        """Note how the gradients stand, so that `kept` can tell whether the user clears them."""
+        self._marks, self._was_nonzero = self._read_marks(), self._any_nonzero()
+
+    def kept(self) -> Tensor | None:
+        """Whether the gradients are still there, as a tensor so that no device is waited for; None if they are gone.
+
+        Zeros alone do not tell: they may be what backward gave. Nor do versions: `.data.zero_()` leaves them.
+        """
+        nonzero = self._any_nonzero()
+        if nonzero is None or self._was_nonzero is None or not self.pending or self._read_marks() != self._marks:
+            return nonzero
+        return nonzero | ~self._was_nonzero
+
+    def _read_marks(self) -> list[tuple[int, int]]:
+        return [(id(p.grad), p.grad._version) for p in self.update.parameters() if p.grad is not None]
+
+    def _any_nonzero(self) -> Tensor | None:
+        """Looks at a few small tensors, which costs nothing beside a backward pass."""
+        parts = self.parts()
+        if not parts:
+            return None
+        probes = heapq.nsmallest(8, filter(Tensor.numel, parts), key=Tensor.numel) or parts[:1]
+        return torch.stack([probe.any().to(probes[0].device) for probe in probes]).any()

@@ -1,0 +1,181 @@
+"""The set-up module: the user's own, seen through a forward that casts and synchronises.
+
+It keeps no parameters, buffers, hooks or flags of its own. All of that is looked up on the original.
+"""
+
+import copy
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fabric._core import tree
+from fabric._core.precision import Precision
+from fabric.errors import ConfigError, UsageError
+from fabric.strategies._empty import check_filled
+from fabric.strategies._spread import Spread
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given, or `module` itself."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    while frames is not None and isinstance(module, frames.OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
+def original(module: nn.Module) -> nn.Module:
+    """The user's module under any set-up and compilation."""
+    module = uncompiled(module)
+    return module.module if isinstance(module, FabricModule) else module
+
+
+def spread_of(module: Any, call: str) -> Spread:
+    """The spread of a set-up module, for a call that needs one."""
+    module = uncompiled(module)
+    if not isinstance(module, FabricModule):
+        raise UsageError(f"{call} needs the model that fabric.setup() returned, but got a {type(module).__name__}.")
+    return module._fabric_spread
+
+
+class FabricModule(nn.Module):
+    """What `Fabric.setup` returns for a module. Attributes, methods and keys are those of the original."""
+
+    _fabric_spread: Spread
+
+    def __init__(self, spread: Spread, entry: nn.Module, precision: Precision, device: torch.device) -> None:
+        """`entry` is the module or a compiled form of it. nn.Module's own constructor must not run."""
+        vars(self).update(
+            module=spread.module,
+            _fabric_spread=spread,
+            _fabric_entry=entry,
+            _fabric_forward=spread.training_call(entry),
+            _fabric_precision=precision,
+            _fabric_casts=precision.casts,
+            _fabric_device=device,
+            _fabric_marked={"training_step"},
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module in the chosen precision."""
+        if self._fabric_casts or self._fabric_spread.empty:
+            return self._fabric_run(self._fabric_forward, args, kwargs)
+        return self._fabric_forward(*args, **kwargs)
+
+    __call__ = forward  # the original runs its hooks itself
+
+    def mark_forward_method(self, method: Callable[..., Any] | str) -> None:
+        """Say that a method trains, so that gradients through it are synchronised as those of `forward` are."""
+        name = method if isinstance(method, str) else method.__name__
+        if name == "forward" or not inspect.ismethod(getattr(self.module, name, None)):
+            raise ConfigError(
+                f"{name!r} cannot be marked. Name a method of {type(self.module).__name__} other than forward."
+            )
+        self._fabric_marked.add(name)
+
+    def _fabric_run(self, function: Callable[..., Any], args: Any, kwargs: Any, check: bool = True) -> Any:
+        spread, precision = self._fabric_spread, self._fabric_precision
+        if spread.empty and check:
+            torch.compiler.disable(check_filled)(self.module)
+            spread.empty = False
+        args, kwargs = precision.convert_input((args, kwargs))
+        with precision.forward_context(self._fabric_device.type):
+            output = function(*args, **kwargs)
+        return precision.convert_output(output)
+
+    def _fabric_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        spread = self._fabric_spread
+
+        def refuse(gradient: Tensor) -> None:
+            if not spread.forwarded:  # beside a forward, as a penalty term is, it gets reduced with the rest
+                raise UsageError(
+                    f"The loss comes from model.{name}(), which does not synchronise gradients. "
+                    f"Call model.mark_forward_method({name!r}) after set-up."
+                )
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if name in self._fabric_marked:
+                return self._fabric_run(spread.training_call(method), args, kwargs)
+            computes = any(isinstance(leaf, Tensor) for _, leaf in tree.leaves((args, kwargs)))
+            output = self._fabric_run(spread.other_call(method) if computes else method, args, kwargs, computes)
+            for _, leaf in tree.leaves(output) if spread.shared and torch.is_grad_enabled() else ():
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                    leaf.register_hook(refuse)
+            return self if output is self.module else output
+
+        return call
+
+    def __getattr__(self, name: str) -> Any:
+        module = self.__dict__["module"]
+        if name == "device" and not hasattr(module, name):
+            return self._fabric_device
+        value = getattr(module, name)
+        if inspect.ismethod(value) and value.__self__ is module and _is_users_method(module, name):
+            return self._fabric_method(name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.module, name)
+
+    def __dir__(self) -> list[str]:
+        return [*dir(self.module), "module", "mark_forward_method"]
+
+    def __repr__(self) -> str:
+        return repr(self.module)
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def __len__(self) -> int:
+        return len(self.module)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.module)  # type: ignore[call-overload]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FabricModule":
+        """An independent model in the same precision, which takes no part in the job's gradients."""
+        if hasattr(self.module, "_get_fsdp_state"):
+            raise UsageError(
+                "A model under FSDP cannot be copied, since each rank holds only shards. For an EMA, make the copy "
+                "before set-up, and pass it to fabric.setup_module() too: its shards then line up with the model's."
+            )
+        twin = copy.deepcopy(self.module, memo)
+        wrapper = FabricModule(Spread(twin), twin, self._fabric_precision, self._fabric_device)
+        wrapper._fabric_marked.update(self._fabric_marked)
+        vars(wrapper)["_fabric_copy"] = True
+        return wrapper
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy, (self.module,)  # a pickle holds the original, and opens without fabric
+
+
+def _is_users_method(module: nn.Module, name: str) -> bool:
+    home = getattr(getattr(type(module), name, None), "__module__", None) or ""
+    return not home.startswith(("torch.nn.modules", "torch.distributed"))
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: FabricModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    return method
+
+
+# nn.Module's own methods are found on the class before __getattr__ is asked, and the user may have overridden them.
+for _name, _value in vars(nn.Module).items():
+    _public = not _name.startswith("_") or _name in ("_apply", "_load_from_state_dict")
+    if inspect.isfunction(_value) and _public and _name != "forward":
+        setattr(FabricModule, _name, _delegate(_name))

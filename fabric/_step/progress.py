@@ -1,0 +1,74 @@
+"""What a checkpoint holds of a step in progress, so that a run can stop between two micro-batches too."""
+
+from typing import Any
+
+import torch
+
+from fabric._core import shards
+from fabric._step.ledger import Ledger
+from fabric._step.step import Step
+from fabric.errors import UsageError
+
+
+def capture(step: Step, ledger: Ledger) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The part that all ranks have in common, which may hold sharded tensors, and this rank's own."""
+    common, own = ({"update": part} for part in ledger.update.extras())
+    common["strategy"] = step.strategy.name
+    if any(spread.held_back() for spread in ledger.spreads):
+        raise UsageError(
+            "Gradients that accumulate_unsharded holds back cannot be saved. Save after an optimizer step."
+        )
+    if step.backwards > ledger.stepped_at if step.plain else ledger.pending:
+        differ = bool(ledger.unreduced) or step.strategy.replicas_differ
+        common["gradients"], own["gradients"] = {}, {}
+        for index, parameter in enumerate(ledger.update.parameters()):
+            if parameter.grad is not None:
+                part = own if differ and not shards.is_sharded(parameter) else common
+                part["gradients"][index] = parameter.grad.detach()
+        own.update(scale=ledger.scale, unit=ledger.unit, total=ledger.total, differ=differ)
+    return common, own
+
+
+def restore(step: Step, ledger: Ledger, common: dict[str, Any] | None, ranks: list[dict[str, Any]]) -> None:
+    """The reverse of `capture`, given every saved rank's own part. `common` is None if the checkpoint has neither."""
+    strategy, parameters = step.strategy, ledger.update.parameters()
+    same_ranks = len(ranks) == strategy.world_size
+    if common is not None and common["strategy"] == strategy.name:
+        ledger.update.restore(common["update"], ranks[strategy.global_rank]["update"] if same_ranks else None)
+    else:
+        ledger.update.restore(None, None)
+    for parameter in parameters:
+        parameter.grad = None
+    ledger.forget(step.backwards)
+    if common is None or "gradients" not in common:
+        return
+    own = ranks[strategy.global_rank] if same_ranks and not strategy.shards_model else _averaged(ranks)
+    for index, saved in (common["gradients"] | own["gradients"]).items():
+        parameter = parameters[index]
+        placed = shards.shard_like(saved, parameter) if shards.is_sharded(parameter) else shards.read(saved)
+        parameter.grad = placed.to(parameter.dtype) if shards.is_sharded(placed) else placed.to(parameter)
+    if own["unit"] is not None:
+        step.use_weights()
+        ledger.unit, ledger.total = (step.as_weight(own[name]) for name in ("unit", "total"))
+    ledger.scale, ledger.stepped_at = own["scale"], -1
+    ledger.pending, ledger.final, ledger.judged = True, False, False
+    if own["differ"]:
+        ledger.unreduced.update(spread for spread in ledger.spreads if spread.shared)
+    if not step.scale:
+        ledger.rescale(1.0)
+    ledger.remember()
+
+
+def _averaged(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """One part that, held by every rank, adds up to what the saved ranks held between them."""
+    merged = {**ranks[0], "gradients": {}}
+    shares = [1 / len(ranks)] * len(ranks)
+    if merged["unit"] is not None:
+        merged["unit"], merged["total"] = (
+            torch.stack([own[name] for own in ranks]).mean() for name in ("unit", "total")
+        )
+        shares = [float(own["unit"] / (merged["unit"] or 1)) / len(ranks) for own in ranks]
+    for own, share in zip(ranks, shares, strict=True):
+        for index, gradient in own["gradients"].items():
+            merged["gradients"][index] = gradient * share + merged["gradients"].get(index, 0)
+    return merged

@@ -1,0 +1,29 @@
+"""The CPU, where a device is a process."""
+
+import torch
+
+from fabric._core.config import Devices
+from fabric.accelerators._base import Accelerator
+from fabric.errors import ConfigError
+
+
+class CPUAccelerator(Accelerator):
+    """Runs on the CPU. `devices` is a number of processes."""
+
+    name = "cpu"
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    def devices(self, wanted: Devices) -> list[torch.device]:
+        if not isinstance(wanted, int):
+            raise ConfigError(
+                f"devices={list(wanted)} names device indices, which the CPU does not have. "
+                f"Give a number of processes, such as devices={len(wanted)}."
+            )
+        return [torch.device("cpu")] * max(wanted, 1)

@@ -1,0 +1,19 @@
+"""How a model is spread over ranks."""
+
+from fabric.strategies._base import Strategy
+from fabric.strategies._ddp import DDPStrategy
+from fabric.strategies._fsdp import FSDPStrategy
+from fabric.strategies._model_parallel import ModelParallelStrategy
+from fabric.strategies._single import SingleDeviceStrategy
+from fabric.strategies._slowmo import SlowMoStrategy
+from fabric.strategies._zero import ZeROStrategy
+
+__all__ = [
+    "DDPStrategy",
+    "FSDPStrategy",
+    "ModelParallelStrategy",
+    "SingleDeviceStrategy",
+    "SlowMoStrategy",
+    "Strategy",
+    "ZeROStrategy",
+]
