@@ -23,6 +23,7 @@ from fabric._core.seeds import seed_everything
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import check_loader, set_up_loader
 from fabric._launch import signals
+from fabric._resolve import resolve
 from fabric._step.module import FabricModule, spread_of, uncompiled
 from fabric._step.optimizer import FabricOptimizer, ledger_of
 from fabric._step.setup import Setup
@@ -78,7 +79,7 @@ class Fabric:
         loggers: Any = None,
     ) -> None:
         nodes = None if num_nodes is _ONE_NODE else num_nodes
-        self._strategy = _job.resolve(accelerator, strategy, devices, nodes, precision, plugins)
+        self._strategy = resolve(accelerator, strategy, devices, nodes, precision, plugins)
         self._callbacks = _as_list(callbacks)
         self._logbook = Logbook(_as_list(loggers), self._strategy)
         self._loaders = 0

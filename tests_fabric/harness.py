@@ -122,7 +122,9 @@ def on_ranks(names, precision=None):
             job.run(_Body(body), kwargs, precision=kwargs.get("precision", precision))
 
         _, *others = inspect.signature(body).parameters.values()
-        test.__signature__ = inspect.Signature([inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD), *others])
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD), *others]
+        )
         return test
 
     return decorate

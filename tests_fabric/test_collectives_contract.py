@@ -31,11 +31,18 @@ def ranks_of(fabric):
 def test_every_operation(fabric):
     values = ranks_of(fabric) + 2
     ops = {"sum": values.sum(), "mean": values.mean(), " AVG": values.mean(), "min": values.min(), "Max": values.max()}
-    ops |= {"product": values.prod(), ReduceOp.SUM: values.sum(), ReduceOp.AVG: values.mean(), ReduceOp.MIN: values.min()}
+    ops |= {
+        "product": values.prod(),
+        ReduceOp.SUM: values.sum(),
+        ReduceOp.AVG: values.mean(),
+        ReduceOp.MIN: values.min(),
+    }
     for caller in (fabric, fabric.strategy):
         for size in (1, 400):  # the first travels with the check, and the second after it
             for op, expected in ops.items():
-                result = caller.all_reduce(torch.full((size,), fabric.global_rank + 2.0, device=fabric.device), reduce_op=op)
+                result = caller.all_reduce(
+                    torch.full((size,), fabric.global_rank + 2.0, device=fabric.device), reduce_op=op
+                )
                 assert_close(result, expected.expand(size))
         for op in ("summ", "median", ReduceOp.BAND):
             with pytest.raises(ValueError, match="reduce_op"):
@@ -58,7 +65,10 @@ def test_numbers_become_tensors(fabric):
 def test_the_input_receives_the_result_where_it_can(fabric):
     rank, mean = float(fabric.global_rank), ranks_of(fabric).mean()
     plain, strided = torch.full((2, 3), rank, device=fabric.device), torch.full((2, 3), rank, device=fabric.device).T
-    counted, trained = torch.tensor(int(rank), device=fabric.device), torch.tensor(rank, device=fabric.device, requires_grad=True)
+    counted, trained = (
+        torch.tensor(int(rank), device=fabric.device),
+        torch.tensor(rank, device=fabric.device, requires_grad=True),
+    )
     for data in (plain, strided, [counted, trained], torch.tensor(rank, device=fabric.device).expand(2)):
         for result in torch.utils._pytree.tree_leaves(fabric.all_reduce(data)):
             assert_close(result, mean.expand(result.shape))
@@ -72,7 +82,11 @@ def test_the_input_receives_the_result_where_it_can(fabric):
 @on_ranks(TRANSPORTS)
 def test_nested_data_is_matched_by_key(fabric):
     rank, total = fabric.global_rank, sum(range(fabric.world_size))
-    items = [("a", rank * 1.0), ("b", rank * 100.0), ("c", Scores(Pair(rank, [torch.full((2,), rank)]), torch.empty(0, 3)))]
+    items = [
+        ("a", rank * 1.0),
+        ("b", rank * 100.0),
+        ("c", Scores(Pair(rank, [torch.full((2,), rank)]), torch.empty(0, 3))),
+    ]
     data = dict(items[::-1] if rank % 2 else items)
     result = fabric.all_reduce(data, reduce_op="sum")
     assert list(result) == list(data)
@@ -91,7 +105,9 @@ def test_large_tensors_give_every_rank_the_same_bits(fabric):
     total = fabric.all_reduce(own.clone(), reduce_op="sum")
     assert_close(total, sum(parts))
     assert_same(total, fabric.broadcast(total.clone()))
-    assert fabric.gather([bytes([fabric.global_rank]) * (1_200_000 * fabric.global_rank)])[-1].count(fabric.world_size - 1) == 1_200_000 * (fabric.world_size - 1)
+    assert fabric.gather([bytes([fabric.global_rank]) * (1_200_000 * fabric.global_rank)])[-1].count(
+        fabric.world_size - 1
+    ) == 1_200_000 * (fabric.world_size - 1)
 
 
 @on_ranks(TRANSPORTS)

@@ -335,12 +335,18 @@ def test_lbfgs_sees_one_loss_on_all_ranks(fabric, weighted):
         return [float(optimizer.step(closure).detach()) for _ in range(2)], len(calls), weights(model)
 
     def lbfgs(model):
-        return torch.optim.LBFGS([p for p in model.parameters() if p.requires_grad], max_iter=3, line_search_fn="strong_wolfe")
+        return torch.optim.LBFGS(
+            [p for p in model.parameters() if p.requires_grad], max_iter=3, line_search_fn="strong_wolfe"
+        )
 
     (batch,) = token_batches(1)
     batch, plain = ragged(batch, 0) if weighted else batch, tiny_lm().double()
     expected = train(plain, lbfgs(plain), lambda loss, _: loss.backward(), batch)
-    found = train(*set_up(fabric, lbfgs), lambda loss, n: fabric.backward(loss, weight=n if weighted else None), share(fabric, batch))
+    found = train(
+        *set_up(fabric, lbfgs),
+        lambda loss, n: fabric.backward(loss, weight=n if weighted else None),
+        share(fabric, batch),
+    )
     assert found[1] == expected[1]
     assert_close(found, expected, 1e-4)
 
@@ -445,8 +451,9 @@ def test_parameters_that_some_ranks_do_not_use(fabric):
 def test_an_unused_parameter_under_plain_ddp_is_named(fabric):
     model = Methods()
     model.spare = nn.Parameter(torch.ones(1))
+    model = fabric.setup(model)
     with pytest.raises(UsageError, match="spare.*overlap=False"):
-        fabric.backward(fabric.setup(model)(torch.ones(4)).sum())
+        fabric.backward(model(torch.ones(4)).sum())
 
 
 @on_ranks(["single", "ddp2", "ddp3-flat", "zero3", "fsdp3"])

@@ -88,14 +88,16 @@ def run(
     num_nodes = config.num_nodes or 1
     if node_rank >= num_nodes:
         raise ConfigError(f"--node-rank {node_rank} is not below --num-nodes {num_nodes}. Machines count from 0.")
-    if options["devices"] is not None and config.devices in (None, -1):
+    # torch_xla starts its own process for each device, from the one that is started here.
+    on_xla = config.accelerator in ("tpu", "xla") or config.strategy in ("xla", "xla_fsdp")
+    if options["devices"] is not None and config.devices in (None, -1) and not on_xla:
         from fabric.accelerators._names import accelerator_named
 
         config = replace(config, devices=len(accelerator_named(config.accelerator).devices(-1)))
     failure = run_job(
         target,
         config.environment(),
-        local_size=device_count(config.devices or 1),
+        local_size=1 if on_xla else device_count(config.devices or 1),
         num_nodes=num_nodes,
         node_rank=node_rank,
         address=main_address,
