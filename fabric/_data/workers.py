@@ -1,5 +1,6 @@
 """What happens inside a loader's worker processes."""
 
+import functools
 import signal
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,12 +24,16 @@ class Seeded(list[Any]):
 
 
 def _arrive(indices: Any, seed: int, epoch: int) -> Any:
-    info = get_worker_info()
-    if info is not None and vars(info).get("_fabric_epoch") != epoch:  # a persistent worker has an old copy
-        vars(info)["_fabric_epoch"] = epoch
-        tell_epoch(layers(info.dataset), epoch)
-    seed_host(seed)
+    if get_worker_info() is not None:
+        _tell_worker(epoch)
+        seed_host(seed)
     return indices
+
+
+@functools.lru_cache(maxsize=1)
+def _tell_worker(epoch: int) -> None:
+    """A persistent worker's copy of the data set is from an earlier epoch."""
+    tell_epoch(layers(getattr(get_worker_info(), "dataset", None)), epoch)
 
 
 class WorkerStart:
