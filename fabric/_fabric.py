@@ -35,7 +35,8 @@ from fabric.strategies import Strategy
 from fabric.strategies._empty import meta_parameters
 
 T = TypeVar("T")
-O1, O2, S = TypeVar("O1", bound=Optimizer), TypeVar("O2", bound=Optimizer), TypeVar("S")
+O1 = TypeVar("O1", bound=Optimizer)
+O2 = TypeVar("O2", bound=Optimizer)
 PathLike = str | os.PathLike[str]
 
 
@@ -197,8 +198,8 @@ class Fabric:
     ) -> tuple[FabricModule, O1, O2]: ...
     @overload
     def setup(
-        self, module: nn.Module, first: O1, /, *, scheduler: S, move_to_device: bool = True
-    ) -> tuple[FabricModule, O1, S]: ...
+        self, module: nn.Module, first: O1, /, *, scheduler: T, move_to_device: bool = True
+    ) -> tuple[FabricModule, O1, T]: ...
     @overload
     def setup(
         self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
@@ -248,7 +249,7 @@ class Fabric:
         return self._setup.optimizer(optimizer)
 
     @overload
-    def setup_dataloaders(self, first: DataLoader[Any], /, **options: bool) -> FabricLoader: ...  # type: ignore[overload-overlap]
+    def setup_dataloaders(self, first: DataLoader[Any], /, **options: bool) -> FabricLoader: ...
     @overload
     def setup_dataloaders(self, *loaders: DataLoader[Any], **options: bool) -> list[FabricLoader]: ...
     def setup_dataloaders(  # type: ignore[misc]

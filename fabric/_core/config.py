@@ -121,10 +121,10 @@ class Config:
             merged[field.name] = option if code is None else code
             if code is None or option is None or code == option:
                 continue
-            if field.name == "devices" and int in (type(code), type(option)):
-                if code == -1 or device_count(code) == device_count(option):
-                    merged["devices"] = option if isinstance(option, tuple) else code
-                    continue
+            counted = field.name == "devices" and int in (type(code), type(option))
+            if counted and (-1 in (code, option) or device_count(code) == device_count(option)):
+                merged["devices"] = option if isinstance(option, tuple) or code == -1 else code
+                continue
             raise ConfigError(
                 f"The script asks for {field.name}={code!r}, but the command line for "
                 f"--{field.name.replace('_', '-')} {option}. Make them equal, or give the value in one place only."

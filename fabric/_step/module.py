@@ -45,6 +45,7 @@ def spread_of(module: Any, call: str) -> Spread:
 class FabricModule(nn.Module):
     """What `Fabric.setup` returns for a module. Attributes, methods and keys are those of the original."""
 
+    module: Any
     _fabric_spread: Spread
 
     def __init__(self, spread: Spread, entry: nn.Module, precision: Precision, device: torch.device) -> None:
@@ -135,13 +136,13 @@ class FabricModule(nn.Module):
         return bool(self.module)
 
     def __len__(self) -> int:
-        return len(self.module)  # type: ignore[arg-type]
+        return len(self.module)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.module)  # type: ignore[call-overload]
+        return iter(self.module)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.module[key]  # type: ignore[index]
+        return self.module[key]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FabricModule":
         """An independent model in the same precision, which takes no part in the job's gradients."""
@@ -160,7 +161,7 @@ class FabricModule(nn.Module):
         return copy.copy, (self.module,)  # a pickle holds the original, and opens without fabric
 
 
-def _is_users_method(module: nn.Module, name: str) -> bool:
+def _is_users_method(module: object, name: str) -> bool:
     home = getattr(getattr(type(module), name, None), "__module__", None) or ""
     return not home.startswith(("torch.nn.modules", "torch.distributed"))
 

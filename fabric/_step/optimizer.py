@@ -3,13 +3,13 @@
 `step` and `load_state_dict` are replaced in that dict, so the original is as safe to use as the new object.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from fabric._step.ledger import Ledger
 from fabric._step.step import Step
@@ -33,7 +33,7 @@ class FabricOptimizer:
         return getattr(self._fabric_ledger.optimizer, name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._fabric_ledger.optimizer.__reduce_ex__(protocol)
+        return copy.copy, (self._fabric_ledger.optimizer,)  # a pickle holds the original, and opens without fabric
 
 
 def find_ledger(optimizer: Any) -> Ledger | None:
@@ -52,7 +52,7 @@ def ledger_of(optimizer: Any, call: str) -> Ledger:
 
 
 @functools.cache
-def _subclass(kind: type[Optimizer]) -> type:
+def _subclass(kind: type) -> type:
     return type(kind.__name__, (FabricOptimizer, kind), {"__module__": kind.__module__})
 
 
@@ -87,7 +87,8 @@ def wrap(ledger: Ledger, steps: Step, assign: Callable[[Ledger], None]) -> Any:
 
     vars(step)["_wrapped_by_lr_sched"] = True
     fields.update(_fabric_ledger=ledger, step=step, load_state_dict=load_state_dict, add_param_group=add_param_group)
-    wrapper: Any = object.__new__(_subclass(type(optimizer)))
+    kind: type = type(optimizer)
+    wrapper: Any = object.__new__(_subclass(kind))
     wrapper.__dict__ = fields
     return wrapper
 

@@ -17,6 +17,7 @@ from fabric._step.wide import replace_parameters
 from fabric.errors import ConfigError
 from fabric.strategies import Strategy
 from fabric.strategies._placing import homes
+from fabric.strategies._spread import Spread
 
 
 class Setup:
@@ -105,7 +106,7 @@ class Setup:
         """Find the module of each of the optimizer's parameters. Those that have none are replicated as one."""
         parameters = ledger.update.parameters()
         left = dict.fromkeys(parameters)
-        spreads = {}
+        spreads: dict[Spread, list[Any]] = {}
         for spread in sorted(self.step.spreads, key=lambda spread: spread.module in self._loose):
             own = [parameter for parameter in spread.module.parameters() if parameter in left]
             if own:

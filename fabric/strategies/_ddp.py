@@ -53,7 +53,7 @@ class DDPStrategy(ParallelStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(process_group_backend, timeout, start_method)
-        self._buffers = all([kwargs.pop(flag, True) is not False for flag in _BUFFER_FLAGS])
+        self._buffers = False not in [kwargs.pop(flag, True) for flag in _BUFFER_FLAGS]
         known = inspect.signature(DistributedDataParallel.__init__).parameters.keys() - _FIXED.keys()
         refuse_arguments(type(self).__name__, dict.fromkeys(kwargs.keys() - known), LIGHTNING_HINTS | _FIXED)
         if not overlap and kwargs.keys() - {"find_unused_parameters"}:
@@ -100,7 +100,7 @@ class _FixedBuckets(DistributedDataParallel):
         return self.static_graph or not self.find_unused_parameters
 
     def _build_parameters_for_reducer(self) -> tuple[list[Tensor], list[bool]]:
-        parameters, sparse = super()._build_parameters_for_reducer()
+        parameters, sparse = super()._build_parameters_for_reducer()  # type: ignore[misc]
         return (parameters[::-1], sparse[::-1]) if self._regroups() else (parameters, sparse)
 
     def will_sync_module_buffers(self) -> bool:

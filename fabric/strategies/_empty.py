@@ -22,13 +22,12 @@ from fabric.strategies._placing import tensors, ties_kept
 def meta_parameters() -> Iterator[None]:
     """Parameters go to the meta device as they are registered. Buffers stay real: often nothing could rebuild them."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
-            return None
+            return
         meta = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
         vars(meta).update(vars(parameter))
         torch.utils.swap_tensors(parameter, meta)  # in place, for the constructor may register it twice
-        return parameter
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield

@@ -1,5 +1,6 @@
 """Fully sharded data parallelism, on torch's `fully_shard` (FSDP2)."""
 
+import math
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from fabric._core.config import choose, refuse_arguments
+from fabric._core.tree import map_tensors
 from fabric.errors import ConfigError
 from fabric.strategies import _blocks, _empty, _placing
 from fabric.strategies._parallel import LIGHTNING_HINTS, ParallelStrategy
@@ -73,19 +75,18 @@ class FSDPStrategy(ParallelStrategy):
         )
         self.cpu_offload = bool(getattr(cpu_offload, "offload_params", cpu_offload))
         self.sharded_checkpoints = choose("state_dict_type", state_dict_type, ("sharded", "full")) == "sharded"
-        self._mesh, self._hold_back = device_mesh, accumulate_unsharded
+        self._mesh, self.accumulate_unsharded = device_mesh, accumulate_unsharded
 
     def connected(self) -> None:
         size, ranks, mesh = self.world_size, self.ranks, self._mesh
-        shape = {"HYBRID_SHARD": (ranks.num_nodes, ranks.local_size), "NO_SHARD": (size, 1)}.get(
-            self.sharding_strategy, (size,)
-        )
+        replicas = {"HYBRID_SHARD": ranks.num_nodes, "NO_SHARD": size}.get(self.sharding_strategy)
+        shape: tuple[int, ...] = (replicas, size // replicas) if replicas else (size,)
         if mesh is not None:
             given = tuple(mesh.shape if isinstance(mesh, DeviceMesh) else mesh)
-            if len(given) != len(shape) or given[0] * (given[1] if len(given) > 1 else 1) != size:
+            if len(given) != len(shape) or math.prod(given) != size:
                 raise ConfigError(
-                    f"device_mesh={given} does not fit {self.sharding_strategy} on {size} ranks. "
-                    "Give sharding_strategy='HYBRID_SHARD' and (replicas, shards), whose product is the number of ranks."
+                    f"device_mesh={given} does not fit {self.sharding_strategy} on {size} ranks. Give "
+                    "sharding_strategy='HYBRID_SHARD' and (replicas, shards), whose product is the number of ranks."
                 )
             shape = given
         if not isinstance(mesh, DeviceMesh):
@@ -106,11 +107,17 @@ class FSDPStrategy(ParallelStrategy):
         if self.sharding_strategy in ("SHARD_GRAD_OP", "NO_SHARD"):
             options["reshard_after_forward"] = False
         for block in (*_blocks.shardable(module, self._wrap), module):
+            block.register_forward_hook(_no_views)
             fully_shard(block, **options)  # which also moves it, so the device never holds the whole model
         empty = _empty.fill(module, self.root_device, self.comm.transport, self.cpu_offload)
-        spread = Sharded(module, self.comm, self.comm.transport, self._hold_back)
+        spread = Sharded(module, self.comm, self.comm.transport, self.accumulate_unsharded)
         spread.empty = empty
         return spread
 
     def update(self, optimizer: Optimizer) -> Update:
         return ShardedUpdate(optimizer)
+
+
+def _no_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP hooks its backward onto a block's output, and an in-place change of a view would drop that hook."""
+    return map_tensors(lambda tensor: tensor.clone() if tensor.requires_grad and tensor._is_view() else tensor, output)

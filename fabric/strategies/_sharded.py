@@ -131,7 +131,7 @@ class ShardedUpdate(Update):
         if any(kind.__name__ in ("Adafactor", "LBFGS") for kind in type(optimizer).__mro__):
             raise ConfigError(
                 f"{type(optimizer).__name__} keeps statistics of whole parameters, and here a rank holds only a part "
-                "of each. Use an element-wise optimizer such as AdamW, or strategy='ddp' (for Adafactor, 'ddp_sharded')."
+                "of each. Use an element-wise optimizer such as AdamW, or strategy 'ddp' (Adafactor: 'ddp_sharded')."
             )
 
     def step(self, take: Callable[[], Any]) -> Any:

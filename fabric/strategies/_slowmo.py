@@ -69,7 +69,7 @@ class SlowMoStrategy(ParallelStrategy):
             self._group = Collectives(Channel(LocalTransport(), Watch()), self.root_device)
         else:
             self._group = self.comm.within(
-                dist.new_subgroups(size, self.timeout)[0] if size < self.world_size else None
+                dist.new_subgroups(size, timeout=self.timeout)[0] if size < self.world_size else None
             )
 
     @property

@@ -1,0 +1,78 @@
+"""Run every benchmark and print the tables. With --write, put them and a plot in docs/performance.md."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from benchmarks import checkpoints, collectives, gpu, resume, sharding, startup, step
+from benchmarks.timing import OURS, PEERS, Row, show_time
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def table(header: list[str], rows: list[list[str]] | list[tuple[str, str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+def ratios(rows: list[Row], peers: list[str], targets: bool) -> str:
+    def cells(row: Row) -> list[str]:
+        figures = [
+            f"{row.ratios[name]:.{3 if row.ratios[name] < 0.1 else 2}f}" if name in row.ratios else ""
+            for name in (*peers, OURS)
+        ]
+        target = [f"{row.target}{'' if row.ratios[OURS] <= (row.target or 0) else ' (missed)'}"] if targets else []
+        return [row.work, f"{row.baseline}, {show_time(row.seconds)}", *figures, *target]
+
+    return table(["work", "baseline", *peers, OURS] + ["target"] * targets, [cells(row) for row in rows])
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    packages = ["torch", *({"Accelerate": "accelerate"}.get(name, "lightning") for name in PEERS)]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    return f"Measured on {os.cpu_count()} cores of {model[1] if model else platform.machine()}, with Python {platform.python_version()}, {versions}."
+
+
+def plot(rows: list[Row]) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(9, 0.6 * len(rows) + 1), layout="constrained")
+    names = [OURS, *PEERS]
+    for offset, (name, colour) in enumerate(zip(names, ("#1f6feb", "#8b949e", "#d0d7de"), strict=False)):
+        shown = [
+            (place + 0.27 * (offset - 1), row.ratios[name]) for place, row in enumerate(rows) if name in row.ratios
+        ]
+        axes.bar_label(axes.barh(*zip(*shown, strict=True), 0.27, label=name, color=colour), fmt=" %.2f", fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row.work for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("time, as a ratio to plain PyTorch (shorter is faster)")
+    axes.legend(loc="upper right")
+    figure.savefig(DOCS / "performance.png", dpi=90)
+
+
+def main() -> None:
+    gpu_rows, gpu_memory = gpu.measure()
+    speed = [*step.measure(), *collectives.measure(), *startup.measure(), *gpu_rows]
+    sections = {
+        "speed": f"{hardware()}\n\n{ratios(speed, PEERS, targets=True)}",
+        "growth": ratios(collectives.growth(), [], targets=False),
+        "sharding": table(["measure", "figure"], [*sharding.measure(), *gpu_memory]),
+        "checkpoints": table(["measure", "figure"], [*checkpoints.measure(), *resume.measure()]),
+    }
+    print(*sections.values(), sep="\n\n")
+    if "--write" in sys.argv:
+        page = (DOCS / "performance.md").read_text()
+        for name, text in sections.items():
+            before, rest = page.split(f"<!-- {name} -->\n")
+            page = f"{before}<!-- {name} -->\n{text}\n{rest[rest.index('<!-- end -->') :]}"
+        (DOCS / "performance.md").write_text(page)
+        plot(speed)
+
+
+if __name__ == "__main__":
+    main()

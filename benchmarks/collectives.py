@@ -1,0 +1,56 @@
+"""The time of `all_reduce`, and how it grows with the number of ranks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.timing import ACCELERATE, OURS, PEERS, RAW, Row, interleave, on_ranks, peer
+from fabric import Fabric
+
+
+def raw(data: Any) -> None:
+    for tensor in data.values() if isinstance(data, dict) else [data]:
+        dist.all_reduce(tensor)
+
+
+def all_reduce(fabric: Fabric, peers: list[str]) -> list[Row]:
+    calls = {RAW: raw, OURS: partial(fabric.all_reduce, reduce_op="sum")}
+    for name in peers:
+        other = peer(name, fabric.world_size)
+        calls[name] = (
+            partial(other.reduce, reduction="sum") if name == ACCELERATE else partial(other.all_reduce, reduce_op="sum")
+        )
+    cases = [
+        ("a dict of 20 scalars", "20 gloo calls", {f"metric {n}": torch.zeros(()) for n in range(20)}, 5, 0.05),
+        ("1 MB", "gloo", torch.zeros(2**18), 10, 0.2),
+        ("32 MB", "gloo", torch.zeros(2**23), 1, 0.35),
+    ]
+    rows = []
+    for what, baseline, data, repeats, target in cases:
+        contenders = {name: partial(call, data) for name, call in calls.items()}
+        seconds, ratios = interleave(contenders, 60 // fabric.world_size, repeats, between=fabric.barrier)
+        two = fabric.world_size == 2
+        rows.append(
+            Row(
+                f"all_reduce of {what}{'' if two else f', {fabric.world_size} ranks'}",
+                baseline,
+                seconds,
+                ratios,
+                target if two else None,
+            )
+        )
+    return rows
+
+
+def measure() -> list[Row]:
+    return on_ranks(2, all_reduce, PEERS)
+
+
+def growth() -> list[Row]:
+    return [row for ranks in (4, 8) for row in on_ranks(ranks, all_reduce, [])]
+
+
+if __name__ == "__main__":
+    print(*measure(), *growth(), sep="\n")

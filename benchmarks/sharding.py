@@ -1,0 +1,103 @@
+"""Memory and step time of ZeRO and FSDP for 100M parameters on two ranks, and set-up time by number of tensors."""
+
+import resource
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks.timing import OURS, RAW, interleave, on_ranks, show_time
+from fabric import Fabric
+from fabric.strategies import DDPStrategy, FSDPStrategy, ZeROStrategy
+
+STRATEGIES = {"DDP": DDPStrategy, "ZeRO": ZeROStrategy, "FSDP": FSDPStrategy}
+
+
+def build(layers: int = 24, width: int = 2048) -> nn.Module:
+    return nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+
+
+def stepper(model: nn.Module, optimizer: Any, backward: Callable[[torch.Tensor], None]) -> Callable[[], None]:
+    data = torch.randn(32, 2048)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        backward(model(data).square().mean())
+        optimizer.step()
+
+    return step
+
+
+def ours(fabric: Fabric) -> tuple[nn.Module, torch.optim.Optimizer]:
+    with fabric.init_module(empty_init=True):
+        model = build()
+    return fabric.setup(model, torch.optim.AdamW(model.parameters()))
+
+
+def held(tensors: Iterable[torch.Tensor]) -> int:
+    return sum((tensor.to_local() if hasattr(tensor, "to_local") else tensor).nbytes for tensor in tensors)
+
+
+def memory(fabric: Fabric) -> list[float]:
+    """The largest rank's bytes of optimizer state, of that with parameters and gradients, and at its peak."""
+    model, optimizer = ours(fabric)
+    step = stepper(model, optimizer, fabric.backward)
+    step()
+    step()
+    state = held(value for values in optimizer.state.values() for value in values.values())
+    total = state + held(model.parameters()) + held(parameter.grad for parameter in model.parameters())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return [int(value) for value in fabric.all_reduce([state, total, peak], reduce_op="max")]
+
+
+def against_torch(fabric: Fabric) -> tuple[float, float]:
+    model = build()
+    if fabric.strategy.shards_model:
+        from torch.distributed.fsdp import fully_shard
+
+        for block in (*model, model):
+            fully_shard(block)
+        optimizer: Any = torch.optim.AdamW(model.parameters())
+    else:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        model = nn.parallel.DistributedDataParallel(model)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    steps = {RAW: stepper(model, optimizer, torch.Tensor.backward), OURS: stepper(*ours(fabric), fabric.backward)}
+    seconds, ratios = interleave(steps, rounds=12, between=fabric.barrier)
+    return seconds, ratios[OURS]
+
+
+def set_up_times(fabric: Fabric) -> list[float]:
+    times = []
+    for tensors in (20, 200, 2000):  # the first only warms up
+        model = build(tensors // 2, 16)
+        optimizer = torch.optim.AdamW(model.parameters())
+        fabric.barrier()
+        start = time.perf_counter()
+        fabric.setup(model, optimizer)
+        times.append(time.perf_counter() - start)
+    return times[1:]
+
+
+def measure() -> list[tuple[str, str]]:
+    sizes = {name: on_ranks(2, memory, strategy=kind) for name, kind in STRATEGIES.items()}
+    rows = []
+    for index, what in enumerate(("optimizer state", "parameters, gradients and optimizer state", "peak memory")):
+        ddp = sizes["DDP"][index]
+        shares = ", ".join(f"{name} {sizes[name][index] / ddp:.2f}" for name in ("ZeRO", "FSDP"))
+        rows.append((f"{what} of a rank, over DDP's {ddp / 2**20:.0f} MiB", shares))
+    for name in ("ZeRO", "FSDP"):
+        seconds, ratio = on_ranks(2, against_torch, strategy=STRATEGIES[name])
+        rows.append((f"{name} step, over torch's parts used by hand ({show_time(seconds)})", f"{ratio:.2f}"))
+    for name, kind in STRATEGIES.items():
+        few, many = on_ranks(2, set_up_times, strategy=kind)
+        rows.append((f"{name} set-up of 2,000 parameter tensors, over 200 ({show_time(few)})", f"{many / few:.1f}"))
+    return rows
+
+
+if __name__ == "__main__":
+    for label, figure in measure():
+        print(f"{label}: {figure}")

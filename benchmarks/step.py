@@ -1,0 +1,85 @@
+"""The time of a training step: in one process with its loader, and under DDP."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.timing import ACCELERATE, OURS, PEERS, RAW, Row, interleave, on_ranks, peer
+from fabric import Fabric
+
+
+def loop(
+    owner: Any, model: nn.Module, batches: Iterable[Any], wrap: Callable[[nn.Module], nn.Module] | None = None
+) -> Callable[[], None]:
+    """One pass of the same loop, set up by `owner`: a Fabric of either kind, an Accelerator, or None."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    if owner is None:
+        model, backward = wrap(model) if wrap else model, torch.Tensor.backward
+    elif hasattr(owner, "prepare"):
+        (model, optimizer, batches), backward = owner.prepare(model, optimizer, batches), owner.backward
+    else:
+        (model, optimizer), backward = owner.setup(model, optimizer), owner.backward
+        batches = owner.setup_dataloaders(batches) if isinstance(batches, DataLoader) else batches
+
+    def run() -> None:
+        for x, y in batches:
+            optimizer.zero_grad()
+            backward(nn.functional.cross_entropy(model(x), y))
+            optimizer.step()
+
+    return run
+
+
+def overhead() -> Row:
+    torch.set_num_threads(1)
+    steps = 128
+    data = TensorDataset(torch.randn(8 * steps, 32), torch.randint(10, (8 * steps,)))
+    owners = {RAW: None, OURS: Fabric(accelerator="cpu", devices=1)} | {name: peer(name) for name in PEERS}
+    loops = {
+        name: loop(
+            owner, nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10)), DataLoader(data, 8, shuffle=True)
+        )
+        for name, owner in owners.items()
+    }
+    seconds, ratios = interleave(loops, rounds=120)
+    return Row("step of a 32-64-10 MLP with its loader, 1 process", "raw loop", seconds / steps, ratios, 1.03)
+
+
+def mlp(width: int) -> nn.Module:
+    return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())))
+
+
+def transformer() -> nn.Module:
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    return nn.Sequential(nn.TransformerEncoder(layer, 4), nn.Flatten())
+
+
+def ddp(fabric: Fabric) -> list[Row]:
+    owners = {RAW: None, OURS: fabric} | {name: peer(name, 2) for name in PEERS}
+    cases = [
+        ("DDP step, 4 layers of width 128", partial(mlp, 128), (32, 128), 20, 40, 0.55),
+        ("DDP step, 4 layers of width 1024", partial(mlp, 1024), (32, 1024), 4, 30, 0.80),
+        ("DDP step, 4-layer transformer", transformer, (8, 128, 256), 1, 30, 1.00),
+    ]
+    rows = []
+    for work, make, shape, steps, rounds, target in cases:
+        batches = [(torch.randn(shape), torch.randint(10, shape[:1]))] * steps
+        loops = {
+            name: loop(owner, make(), batches, nn.parallel.DistributedDataParallel) for name, owner in owners.items()
+        }
+        seconds, ratios = interleave(loops, rounds, between=fabric.barrier)
+        rows.append(Row(work, "raw DDP on gloo", seconds / steps, ratios, target))
+    assert ACCELERATE not in owners or owners[ACCELERATE].num_processes == 2
+    return rows
+
+
+def measure() -> list[Row]:
+    return [overhead(), *on_ranks(2, ddp)]
+
+
+if __name__ == "__main__":
+    print(*measure(), sep="\n")

@@ -1,0 +1,82 @@
+"""Comparing contenders fairly on a noisy machine."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fabric import Fabric
+from fabric.strategies import DDPStrategy
+
+RAW, OURS, LIGHTNING, ACCELERATE = "baseline", "fabric", "Lightning Fabric", "Accelerate"
+PEERS = [
+    name for name, module in ((LIGHTNING, "lightning"), (ACCELERATE, "accelerate")) if importlib.util.find_spec(module)
+]
+
+
+@dataclass
+class Row:
+    """One piece of work: each contender's cost as a ratio to the baseline's."""
+
+    work: str
+    baseline: str
+    seconds: float
+    ratios: dict[str, float]
+    target: float | None = None
+
+    def __str__(self) -> str:
+        ratios = ", ".join(f"{name} {ratio:.3f}" for name, ratio in self.ratios.items())
+        return f"{self.work}: {self.baseline} {show_time(self.seconds)}; {ratios}; target {self.target}"
+
+
+def show_time(seconds: float) -> str:
+    return (
+        f"{seconds * 1e6:.0f} µs"
+        if seconds < 1e-3
+        else f"{seconds * 1e3:.1f} ms"
+        if seconds < 1
+        else f"{seconds:.1f} s"
+    )
+
+
+def interleave(
+    contenders: dict[str, Callable[[], Any]], rounds: int, calls: int = 1, between: Callable[[], Any] = lambda: None
+) -> tuple[float, dict[str, float]]:
+    """Time all contenders in each round, in rotating order.
+
+    Returns the baseline's median time a call and, for each other, the median of its ratio within a round.
+    """
+    names = list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(-1, rounds):  # the first round only warms up
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            between()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contenders[name]()
+            if number >= 0:
+                times[name].append((time.perf_counter() - start) / calls)
+    base = times.pop(RAW)
+    ratios = {name: statistics.median(t / b for t, b in zip(own, base, strict=True)) for name, own in times.items()}
+    return statistics.median(base), ratios
+
+
+def on_ranks(ranks: int, function: Callable[..., Any], *args: Any, strategy: Any = DDPStrategy) -> Any:
+    """Rank 0's result of `function(fabric, *args)` on new CPU ranks, whose process group the peers share."""
+    return Fabric(accelerator="cpu", devices=ranks, strategy=strategy(start_method="spawn")).launch(function, *args)
+
+
+def peer(name: str, ranks: int = 1, device: str = "cpu", mixed: bool = False) -> Any:
+    """A peer library's main object, in the job that this process is part of."""
+    if name == ACCELERATE:
+        import accelerate
+
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        return accelerate.Accelerator(cpu=device == "cpu", mixed_precision="bf16" if mixed else "no")
+    import lightning.fabric
+
+    other = lightning.fabric.Fabric(accelerator=device, devices=ranks, precision="bf16-mixed" if mixed else None)
+    other.launch()
+    return other
