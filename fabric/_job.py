@@ -11,8 +11,9 @@ from torch import nn
 
 from fabric._comm import group
 from fabric._core import seeds, tree
+from fabric._core.config import Config
 from fabric._launch import script
-from fabric._launch.cluster import FABRIC_RUN, LAUNCH, detect, thread_share
+from fabric._launch.cluster import FABRIC_RUN, LAUNCH, detect
 from fabric._step.module import original
 from fabric.errors import UsageError
 from fabric.strategies import Strategy
@@ -21,7 +22,8 @@ from fabric.strategies import Strategy
 def starts_at_once() -> bool:
     """Whether constructing a Fabric joins the job: under `fabric run`, other libraries expect the process group."""
     cluster = detect()
-    return cluster is not None and cluster.launcher == FABRIC_RUN
+    has_options = Config().environment().keys() <= os.environ.keys()  # so do the ranks that the script itself starts
+    return cluster is not None and cluster.launcher in (FABRIC_RUN, LAUNCH) and has_options
 
 
 def spawns(strategy: Strategy) -> bool:
@@ -35,28 +37,9 @@ def start_here(strategy: Strategy) -> None:
         return
     if strategy.cluster is not None or strategy.world_size == 1:
         strategy.start()
-        if (
-            (threads := thread_share(strategy.ranks.local_size))
-            and strategy.cluster
-            and strategy.cluster.launcher != LAUNCH
-        ):
-            torch.set_num_threads(
-                min(torch.get_num_threads(), max(threads, (os.cpu_count() or 1) // strategy.ranks.local_size))
-            )
     else:
         group.leave()
         strategy.start(script.start_others(strategy.ranks.local_size, strategy.ranks.num_nodes))
-    if (
-        strategy.cluster
-        and strategy.cluster.launcher == LAUNCH
-        and strategy.start_method == "popen"
-        and strategy.ranks.local_size > 1
-    ):
-        # The others have run the same script with their share of the cores, so theirs is the number to have here.
-        with strategy.comm.watch.call("launch"):
-            counts = strategy.comm.channel.values(torch.get_num_threads())
-        if strategy.local_rank == 0:
-            torch.set_num_threads(counts[strategy.global_rank + 1])
 
 
 def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

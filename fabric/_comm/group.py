@@ -1,5 +1,7 @@
 """Joining torch's default process group, and building this process's one transport and watch on it."""
 
+import json
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -13,7 +15,7 @@ from fabric._comm.transport import Transport
 from fabric._comm.watch import Watch
 from fabric._core.ranks import Ranks
 from fabric._launch import ending, network
-from fabric._launch.cluster import LOOPBACK, Cluster, detect
+from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, cores, detect, thread_share
 from fabric.errors import ConfigError
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -28,6 +30,7 @@ class _Joined:
 
 
 _joined: _Joined | None = None  # global because the process group is: two Fabrics share it
+_stores: dict[tuple[int, int], dist.Store] = {}  # by process and port; other ranks may need one after the group ends
 
 
 def find_cluster() -> Cluster | None:
@@ -46,10 +49,12 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
         if _joined.channel.size == size and (size > 1 or not _joined.ours or dist.get_backend() == backend):
             return _joined.channel
         leave()
+    elif _joined is not None:  # the user has destroyed that group
+        _joined.channel.watch.stop()
     ours = not dist.is_initialized()
     if ours:
         store = _store(cluster, timeout)
-        network.choose_interface(cluster)
+        network.choose_interface(cluster, store)
         dist.init_process_group(
             backend, store=dist.PrefixStore("torch", store), rank=rank, world_size=size, timeout=timeout
         )
@@ -61,6 +66,8 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
     # The watch has a connection of its own, since the main thread may block on this one.
     watch = Watch(store.clone() if size > 1 else None, rank, size, timeout.total_seconds(), eager=device.type == "cpu")
     transport: Transport = C10dTransport(dist.group.WORLD, store, watch)
+    if size > 1:
+        _divide_threads(transport, cluster)
     if size > 1 and device.type == "cpu" and cluster.ranks.num_nodes == 1:
         transport = shared_memory.upgrade(transport, watch)
     _joined = _Joined(dist.group.WORLD, Channel(transport, watch), ours, serves_store=rank == 0 and not cluster.hosted)
@@ -79,10 +86,24 @@ def _store(cluster: Cluster, timeout: timedelta) -> dist.Store:
         )
     one_machine = ranks.num_nodes == 1
     address = LOOPBACK if one_machine and not cluster.hosted else cluster.address
-    store = network.open_store(
-        address, cluster.port, ranks.global_rank == 0 and not cluster.hosted, one_machine, timeout
-    )
-    return dist.PrefixStore(f"attempt/{cluster.attempt}", store)  # a launcher's store outlives a restart
+    serve = ranks.global_rank == 0 and not cluster.hosted
+    key = os.getpid(), cluster.port
+    if key not in _stores:
+        _stores[key] = network.open_store(address, cluster.port, serve, one_machine, timeout)
+    return network.fresh_keys(_stores[key], cluster, timeout)
+
+
+def _divide_threads(transport: Transport, cluster: Cluster) -> None:
+    """For ranks that got no OMP_NUM_THREADS from their launcher, which may have bound them to cores."""
+    ranks, own = cluster.ranks, cores()
+    message = json.dumps([ranks.node_rank, list(own), torch.get_num_threads()]).encode()
+    everyone = [json.loads(message) for message in transport.exchange(message)]
+    threads = thread_share(sum(node == ranks.node_rank and not own.isdisjoint(its) for node, its, _ in everyone))
+    if threads and cluster.launcher == LAUNCH and ranks.local_rank == 0:
+        # The others have run the same script with their share, so theirs is the share or the script's own number.
+        torch.set_num_threads(everyone[ranks.global_rank + 1][-1])
+    elif threads:
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
 
 
 def leave() -> None:

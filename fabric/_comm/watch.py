@@ -5,6 +5,7 @@ while claims the store's key for n with the call's name, and a rank that finishe
 for one number prove that the ranks are out of step; a slow rank claims nothing, so it proves nothing.
 """
 
+import itertools
 import json
 import threading
 import time
@@ -67,8 +68,9 @@ class Watch:
         self._closed = threading.Event()
         self.audit: Callable[[], None] = lambda: None
         """Checks that run beside the hot path. They raise if something is wrong."""
-        if store is not None:
-            threading.Thread(target=self._run, name="fabric-watch", daemon=True).start()
+        self._thread = None if store is None else threading.Thread(target=self._run, name="fabric-watch", daemon=True)
+        if self._thread is not None:
+            self._thread.start()
 
     def call(self, name: str, patient: bool = False) -> "Watch":
         """Begin a synchronising call. A `patient` one never times out."""
@@ -110,9 +112,15 @@ class Watch:
         """The error for ranks that have all just seen that they are in different calls."""
         return out_of_step([json.loads(call) for call in transport.exchange(json.dumps(self.current()).encode())])
 
+    def stop(self) -> None:
+        """Stop watching. A thread that returns from torch while Python exits would abort the process."""
+        self._closed.set()
+        if self._thread is not None:
+            self._thread.join(_COLLECT_FOR + 1)
+
     def close(self, serves_store: bool) -> None:
         """Say that this rank has finished. The store's own rank stays a little, for the others may need it."""
-        self._closed.set()
+        self.stop()
         if self._store is None or ending.has_failed():
             return
         self.call(_FINISHED)
@@ -177,7 +185,7 @@ class Watch:
         for _ in range(int(_COLLECT_FOR / _TICK)):
             for rank in set(range(self._size)) - set(found):
                 calls = json.loads(store.get(f"calls/{rank}")) if store.check([f"calls/{rank}"]) else []
-                for before, (its_number, name, site) in zip(calls, calls[1:], strict=False):
+                for before, (its_number, name, site) in itertools.pairwise(calls):
                     if its_number == number:
                         last = f"after {before[1]} at {before[2]}" if before[2] else ""
                         found[rank] = name, last if name == _FINISHED else site

@@ -51,6 +51,7 @@ def report_to(listener: Callable[[BaseException], None]) -> None:
     """Hand this process's failure to its supervisor, which prints the job's first failure alone."""
     global _listener, _failed
     _listener, _failed = listener, False
+    vars(sys).pop("last_value", None)  # a fork of a notebook inherits the error of an earlier cell
 
 
 def report(error: BaseException) -> None:

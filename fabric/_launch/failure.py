@@ -36,13 +36,16 @@ class Failure:
     @classmethod
     def of_error(cls, rank: int, error: BaseException) -> "Failure":
         """Fabric's own errors explain themselves, so they come with the user's line and no traceback."""
+        if isinstance(error, SystemExit):
+            code = error.code
+            return cls.of_exit(rank, code % 256 or 1) if isinstance(code, int) else cls(f"rank {rank} exited: {code}")
         headline = f"{type(error).__name__}: {error}".strip(": ")
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+        site = f" at {show_site(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
         if isinstance(error, FabricError) and error.__cause__ is None:
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-            site = f" at {show_site(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
             summary, details = f"rank {rank} failed{site}\n{headline}", ""
         else:
-            summary = f"rank {rank} failed with {headline.splitlines()[0]}"
+            summary = f"rank {rank} failed{site} with {headline.splitlines()[0]}"
             details = "".join(traceback.format_exception(error))
         return cls(summary, details, follows=is_peer_loss(error), lasting=isinstance(error, ConfigError))
 
@@ -52,7 +55,8 @@ class Failure:
         if code > 0:
             return cls(f"rank {rank} exited with status {code}", status=code)
         hint = " (often the system's answer to running out of memory)" if -code == signal.SIGKILL else ""
-        return cls(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}", status=128 - code)
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+        return cls(f"rank {rank} was killed by {name}{hint}", status=128 - code)
 
     @classmethod
     def of_signal(cls, number: int) -> "Failure":

@@ -1,13 +1,13 @@
 """How the `fabric run` commands of several machines start, fail and restart together, through torch's store."""
 
-import pickle
+import json
 import threading
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 
 from fabric._launch.failure import Failure
-from fabric._launch.network import join_timeout, open_store
+from fabric._launch.network import join_timeout, open_store, wait_for
 from fabric.errors import ConfigError, LaunchError
 
 SILENCE = 20.0
@@ -20,10 +20,11 @@ class Nodes:
     Once joined, only a thread talks to the store: a call into a network that has gone may never return.
     """
 
-    def __init__(self, address: str, port: int, node_rank: int, num_nodes: int, local_size: int) -> None:
+    def __init__(self, address: str, port: int, node_rank: int, num_nodes: int, options: str) -> None:
+        """`options` are those that must be equal on all machines."""
         self._rank, self._size = node_rank, num_nodes
         self._store = open_store(address, port, node_rank == 0, False, timedelta(seconds=join_timeout()))
-        self._join(local_size)
+        self._join(options)
         self._attempt = 0
         self._outcomes: list[Failure | None] = []
         """How each finished attempt ended on this machine."""
@@ -32,21 +33,34 @@ class Nodes:
         self._failure: tuple[int, Failure] | None = None
         self._lost: Failure | None = None
         self._answered = time.monotonic()
-        threading.Thread(target=self._talk, daemon=True).start()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._talk, daemon=True)
+        self._thread.start()
 
-    def _join(self, local_size: int) -> None:
+    def close(self) -> None:
+        """Stop talking. A thread that returns from torch while Python exits would abort the process."""
+        if self._lost and self._rank == 0:
+            time.sleep(1)  # the others need the store to learn which machine it was
+        self._closed.set()
+        self._thread.join(1)
+
+    def _join(self, options: str) -> None:
         if self._store.add(f"joined/{self._rank}", 1) > 1:
             raise ConfigError(f"--node-rank {self._rank} has joined this job already. Give each machine its own.")
-        self._store.set(f"shape/{self._rank}", f"--num-nodes {self._size} --devices {local_size}")
-        deadline = time.monotonic() + join_timeout()
+        self._store.set(f"shape/{self._rank}", options)
         missing = list(range(self._size))
-        while missing := [node for node in missing if not self._agrees(node)]:
-            if time.monotonic() > deadline:
-                raise LaunchError(
-                    f"Machine(s) {missing} did not join within {join_timeout():g} s. Start `fabric run` there with "
-                    "that --node-rank. FABRIC_JOIN_TIMEOUT sets the time."
-                )
-            time.sleep(0.1)
+
+        def all_here() -> bool:
+            missing[:] = [node for node in missing if not self._agrees(node)]
+            return not missing
+
+        from torch.distributed import DistError
+
+        advice = "Start `fabric run` there with that --node-rank."
+        try:
+            wait_for(all_here, lambda: f"machine(s) {missing} to join", advice, join_timeout())
+        except DistError:
+            raise LaunchError("Machine 0 gave up before all machines had joined. Its output says why.") from None
 
     def _agrees(self, node: int) -> bool:
         if not self._store.check([f"shape/{node}"]):
@@ -67,7 +81,7 @@ class Nodes:
         """Wait until the attempt has ended on every machine, and return its first failure."""
         self._outcomes.append(outcome)
         while len(self._verdicts) == self._attempt:
-            if self.failure() and self._lost:
+            if self.failure() and self._lost and len(self._verdicts) == self._attempt:
                 return outcome if outcome and outcome.lasting else self._lost
             time.sleep(0.05)
         self._attempt += 1
@@ -77,7 +91,7 @@ class Nodes:
         beats = {node: (0, time.monotonic()) for node in range(1, self._size)} if self._rank == 0 else {}
         told = 0
         try:
-            while True:
+            while not self._closed.is_set():
                 attempt, store = len(self._verdicts), self._store
                 store.add(f"beat/{self._rank}", 1)
                 for node, (count, since) in beats.items():
@@ -87,21 +101,23 @@ class Nodes:
                         store.set("lost", str(node))
                 if len(self._outcomes) > told:
                     told += 1
-                    store.set(f"outcome/{attempt}/{self._rank}", pickle.dumps(self._outcomes[attempt]))  # type: ignore[arg-type]
+                    outcome = self._outcomes[attempt]
+                    store.set(f"outcome/{attempt}/{self._rank}", json.dumps(outcome and asdict(outcome)))
                     store.add(f"ended/{attempt}", 1)
-                    if self._outcomes[attempt]:
+                    if outcome:
                         store.compare_set(f"failed/{attempt}", "", str(self._rank))
                 self._listen(attempt)
                 self._answered = time.monotonic()
-                time.sleep(0.2)
+                self._closed.wait(0.2)
         except RuntimeError:
-            self._lost = _lost(0)
+            self._lost = self._lost or _lost(0)
 
     def _listen(self, attempt: int) -> None:
         store = self._store
 
         def outcome(node: int) -> Failure | None:
-            return pickle.loads(store.get(f"outcome/{attempt}/{node}"))
+            fields = json.loads(store.get(f"outcome/{attempt}/{node}"))
+            return fields and Failure(**fields)
 
         if store.check(["lost"]):
             self._lost = _lost(int(store.get("lost")))

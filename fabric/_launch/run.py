@@ -1,8 +1,9 @@
 """What `fabric run` does on one machine: start the ranks, watch them, and start them again after a failure."""
 
 import sys
+import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from fabric._core.ranks import Ranks
 from fabric._launch import signals, worker
@@ -29,18 +30,20 @@ def run(
 ) -> Failure | None:
     """Run `target` as this machine's ranks, and return the failure that ended the last attempt."""
     with ExitStack() as stack:
-        nodes = None
+        nodes, job = None, "none"
         if num_nodes == 1:
             address, port = LOOPBACK, stack.enter_context(reserve_port(port)).getsockname()[1]
+            job = uuid.uuid4().hex
         else:
             port = port or DEFAULT_PORT
-            nodes = Nodes(address, port, node_rank, num_nodes, local_size)
+            options = f"--num-nodes {num_nodes} --devices {local_size} --max-restarts {max_restarts}"
+            nodes = stack.enter_context(closing(Nodes(address, port, node_rank, num_nodes, options)))
         heard = stack.enter_context(signals.overheard())
         places = [Ranks.on_node(rank, local_size, node_rank, num_nodes) for rank in range(local_size)]
         env = {**env, "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
         attempt = 0
         while True:
-            clusters = [Cluster(FABRIC_RUN, ranks, address, port, nodes is not None, attempt) for ranks in places]
+            clusters = [Cluster(FABRIC_RUN, ranks, address, port, nodes is not None, attempt, job) for ranks in places]
             workers = [worker.start(target, cluster, env) for cluster in clusters]
             failure = supervise(workers, lambda: heard, grace_period, nodes.failure if nodes else lambda: None)
             if nodes:

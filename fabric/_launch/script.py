@@ -1,17 +1,19 @@
 """`launch()` in a plain `python train.py`: this process becomes rank 0, and runs the script again for the others."""
 
 import atexit
+import math
 import os
 import signal
 import socket
 import sys
 import threading
 import time
+import uuid
 
 import fabric
 from fabric._core.ranks import Ranks
 from fabric._launch import ending, signals, worker
-from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster
+from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, number_in
 from fabric._launch.failure import Failure
 from fabric._launch.network import reserve_port
 from fabric._launch.supervisor import GRACE_PERIOD, Worker, supervise
@@ -23,21 +25,27 @@ def is_interactive() -> bool:
     return not os.path.isfile(getattr(sys.modules["__main__"], "__file__", ""))
 
 
+def grace_period() -> float:
+    """How long ranks started from here may take to end. Under `fabric run`, that command keeps the time."""
+    return math.inf if worker.is_supervised() else GRACE_PERIOD
+
+
 def plan(local_size: int, num_nodes: int) -> tuple[list[Cluster], socket.socket | None]:
     """The ranks that this machine is to start, and the socket that holds their port."""
-    address, port, node, holder = LOOPBACK, int(os.environ.get("MASTER_PORT", 0)), 0, None
+    address, port, node, holder = LOOPBACK, number_in(os.environ, "MASTER_PORT", 0), 0, None
+    attempt, job = number_in(os.environ, "TORCHELASTIC_RESTART_COUNT", 0), "none"
     if num_nodes == 1:
         holder = reserve_port(port)
-        port = holder.getsockname()[1]
+        port, job = holder.getsockname()[1], uuid.uuid4().hex
     elif missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:
         raise ConfigError(
             f"num_nodes={num_nodes} needs to know the other machines, but {', '.join(missing)} is not set. "
             "Start each machine with `fabric run --num-nodes --node-rank --main-address`, or use srun or torchrun."
         )
     else:
-        address, node = os.environ["MASTER_ADDR"], int(os.environ["NODE_RANK"])
+        address, node = os.environ["MASTER_ADDR"], number_in(os.environ, "NODE_RANK")
     places = [Ranks.on_node(rank, local_size, node, num_nodes) for rank in range(local_size)]
-    return [Cluster(LAUNCH, ranks, address, port) for ranks in places], holder
+    return [Cluster(LAUNCH, ranks, address, port, False, attempt, job) for ranks in places], holder
 
 
 def start_others(local_size: int, num_nodes: int) -> Cluster:
@@ -100,6 +108,7 @@ class _Parent:
             for number in signals.STOP_SIGNALS:
                 if signal.getsignal(number) == signal.SIG_DFL:
                     signal.signal(number, self._stop)
+            signals.spare_forks()
         self._watched = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
         self._earlier_hook, sys.excepthook = sys.excepthook, self._excepthook
@@ -116,7 +125,7 @@ class _Parent:
 
     def _stop(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:
-            os._exit(128 + number)  # a forked helper, which should end as it would have
+            return  # a forked helper, which ends when this process does
         self._own = self._own or Failure.of_signal(number)
         ending.mark_failed()
         sys.exit(128 + number)
@@ -131,15 +140,22 @@ class _Parent:
         self._close()
 
     def _watch(self) -> None:
-        self._cause = supervise(self._workers, self._signals, GRACE_PERIOD, lambda: self._own)
+        tell = not worker.is_supervised()
+        self._cause = supervise(self._workers, self._signals, grace_period(), lambda: self._own, tell=tell)
         self._watched.set()
         if self._cause:
             # The main thread soon meets the loss too, and then ends in good order. If it does not, end it.
-            time.sleep(0 if self._heard.count(signal.SIGINT) > 1 else 2)
+            # Where the others have caught Ctrl-C and ended well, it may be saving.
+            well = self._own is None and all(other.poll() == 0 for other in self._workers)
+            deadline = time.monotonic() + (grace_period() if well else 2)
+            while time.monotonic() < deadline and self._signals().count(signal.SIGINT) < 2:
+                time.sleep(0.05)
             self._close()
 
     def _exit(self) -> None:
         if os.getpid() == self._pid:
+            if error := getattr(sys, "last_value", None):  # the script may have put its own hook in place of ours
+                self._own = self._own or Failure.of_error(self._rank, error)
             try:
                 ending.finish_or_die()
                 self._close()
@@ -154,5 +170,5 @@ class _Parent:
                 failure = Failure.of_signal(signal.SIGINT)
             if failure:
                 ending.flush()
-                failure.show()
+                worker.announce(failure)
                 os._exit(failure.status)

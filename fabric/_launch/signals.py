@@ -1,11 +1,13 @@
 """Signals: turning them into a request to stop, and hearing them while supervising."""
 
+import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fabric._core.ranks import REPLICA_THREAD
 from fabric.errors import UsageError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -22,9 +24,22 @@ def listen_for_stop() -> None:
     if listens_for_stop():
         return
     if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name.startswith(REPLICA_THREAD):
+            return  # the replica on the main thread makes the same call
         raise UsageError("Python delivers signals to the main thread. Make the first should_stop() call from there.")
     for number in STOP_SIGNALS:
         signal.signal(number, _request_stop)
+    spare_forks()
+
+
+def spare_forks() -> None:
+    """Keep this rank's handling of signals from the helpers that it forks: a pool ends its workers with SIGTERM."""
+
+    def in_child() -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=in_child)
 
 
 def listens_for_stop() -> bool:
@@ -71,11 +86,12 @@ def outlive_stop_signals() -> None:
     if not hasattr(signal, "sigtimedwait"):
         return
     parent = os.getppid()
+    owner = getattr(multiprocessing.parent_process(), "pid", parent)  # not the parent, under a fork server
 
     def obey_parent() -> None:
         while os.getppid() == parent:
             info = signal.sigtimedwait(STOP_SIGNALS, 0.5)
-            if info is not None and info.si_pid == parent:
+            if info is not None and info.si_pid == owner:
                 break
         os._exit(0)
 

@@ -15,14 +15,14 @@ import torch
 
 from fabric._launch import ending, signals
 from fabric._launch.cluster import Cluster, thread_share
-from fabric._launch.script import is_interactive, plan
+from fabric._launch.script import grace_period, is_interactive, plan
 from fabric._launch.supervisor import Worker, supervise
-from fabric._launch.worker import attach
+from fabric._launch.worker import announce, attach, is_supervised
 from fabric.errors import ConfigError, LaunchError, RankFailedError
 
 
 def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: int) -> Any:
-    """Run `task` in a new process for each rank of this machine, and return the first rank's result."""
+    """Run `task` in a new process for each rank of this machine, and return the first result that is not None."""
     if start_method != "spawn" and torch.cuda.is_initialized():
         raise LaunchError(
             "CUDA has already started in this process, and a forked rank cannot use it. Restart the process or "
@@ -37,7 +37,7 @@ def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: 
     def start(cluster: Cluster) -> None:
         ours, theirs = context.Pipe()
         with theirs:
-            process = context.Process(target=_rank, args=(payload, cluster, theirs, os.getpid()))
+            process = context.Process(target=_rank, args=(payload, cluster, theirs))
             process.start()
         workers.append(Worker(cluster.ranks.global_rank, process.pid, lambda: process.exitcode, ours))
 
@@ -50,17 +50,18 @@ def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: 
             for worker in workers:
                 worker.kill()
             raise
-        failure = supervise(workers, lambda: heard)
+        failure = supervise(workers, lambda: heard, grace_period(), tell=not is_supervised())
     if failure is None:
-        return pickle.loads(workers[0].payload) if workers[0].payload else None
+        results = (pickle.loads(worker.payload) for worker in workers if worker.payload)
+        return next((result for result in results if result is not None), None)
     if heard and failure.status == 128 + heard[0]:
         if heard[0] == signal.SIGINT:
             raise KeyboardInterrupt(failure.summary)
-        failure.show()
+        announce(failure)
         sys.exit(failure.status)
     error: BaseException = RankFailedError(failure.summary)
     with contextlib.suppress(Exception):  # not every exception survives pickling
-        error = pickle.loads(next(worker.payload for worker in workers if worker.failure is failure))
+        error = pickle.loads(next(w.payload for w in workers if w.failure and w.failure.when == failure.when))
     if failure.details or not isinstance(error, RankFailedError):
         raise error from RankFailedError(f"{failure.summary}\n\n{failure.details}".strip())
     raise error
@@ -77,9 +78,9 @@ def _pickled(task: Callable[[], Any]) -> bytes:
     return payload
 
 
-def _rank(task: Callable[[], Any] | bytes, cluster: Cluster, channel: Connection, parent: int) -> None:
+def _rank(task: Callable[[], Any] | bytes, cluster: Cluster, channel: Connection) -> None:
     os.setsid()
-    attach(channel, parent, cluster.ranks.global_rank, _pickled_error)
+    attach(channel, cluster.ranks.global_rank, send_errors=True)
     os.environ.update(cluster.environment())
     if threads := thread_share(cluster.ranks.local_size):
         torch.set_num_threads(min(threads, torch.get_num_threads()))
@@ -89,21 +90,10 @@ def _rank(task: Callable[[], Any] | bytes, cluster: Cluster, channel: Connection
         result = pickle.dumps((pickle.loads(task) if isinstance(task, bytes) else task)())
         ending.finish()
         channel.send((None, result))
-    except SystemExit as exit:
-        if exit.code:
-            ending.mark_failed()
-        ending.finish_or_die()
-        raise
     except BaseException as error:
-        status = 1
-        ending.report(error)
+        if not isinstance(error, SystemExit) or error.code:
+            status = 1
+            ending.report(error)
         ending.finish_or_die()
     ending.flush()
     os._exit(status)  # a fork must not run the exit handlers of the thread pool that made it
-
-
-def _pickled_error(error: BaseException) -> bytes | None:
-    try:
-        return pickle.dumps(error)
-    except Exception:
-        return None

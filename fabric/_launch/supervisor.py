@@ -3,10 +3,11 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -14,6 +15,11 @@ from fabric._launch.failure import Failure
 
 GRACE_PERIOD = 120.0
 _TERMINATE_AFTER, _KILL_AFTER = 1.0, 5.0  # seconds from the first failure; until then ranks may flush their logs
+
+# Its input ends when the supervisor dies. A thread in the rank would not do: a stuck rank may hold Python's lock.
+_GUARD = """trap '' HUP INT TERM USR1 PIPE; read _
+kill -s KILL -- "-$1" "$1" 2>/dev/null
+echo "fabric: rank $2 ends, because the process that started it was killed" >&2"""
 
 
 @dataclass
@@ -28,6 +34,13 @@ class Worker:
     failure: Failure | None = None
     payload: Any = None
 
+    def __post_init__(self) -> None:
+        command = ["/bin/sh", "-c", _GUARD, "fabric-guard", str(self.pid), str(self.rank)]
+        self._guard = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+        assert self._guard.stdin is not None
+        self._lifeline = self._guard.stdin
+        os.register_at_fork(after_in_child=self._lifeline.close)
+
     def look(self) -> bool:
         """Take in what the process has to say, and return whether it is still running."""
         code = self.poll()
@@ -40,6 +53,8 @@ class Worker:
             self.channel.close()
         if code and self.failure is None:
             self.failure = Failure.of_exit(self.rank, code)
+        if code is not None:
+            self.kill()
         return code is None
 
     def send(self, number: int) -> None:
@@ -50,11 +65,16 @@ class Worker:
 
     def kill(self) -> None:
         """End the process and whatever it started, and wait until it is gone."""
+        if self._lifeline.closed:
+            return
         self.send(signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         while self.poll() is None:
             time.sleep(0.005)
+        self._guard.kill()
+        self._guard.wait()
+        self._lifeline.close()
         self.channel.close()
 
 
@@ -63,6 +83,7 @@ def supervise(
     signals: Callable[[], list[int]],
     grace_period: float = GRACE_PERIOD,
     elsewhere: Callable[[], Failure | None] = lambda: None,
+    tell: bool = True,
 ) -> Failure | None:
     """Return once every worker has gone, with the job's first failure if there was one.
 
@@ -71,8 +92,9 @@ def supervise(
         signals: Gives all the signals that this process has had. Each is passed on.
         grace_period: How long ranks may take to end after a signal.
         elsewhere: Gives a failure of a rank that is not among `workers`.
+        tell: Whether to answer Ctrl-C in words.
     """
-    passed_on, deadline, failed_at = 0, float("inf"), None
+    passed_on, deadline, failed_at, terminated = 0, float("inf"), None, False
     try:
         while True:
             running = [worker for worker in workers if worker.look()]
@@ -82,13 +104,14 @@ def supervise(
                 break
             for number in heard[passed_on:]:
                 passed_on, deadline = passed_on + 1, min(deadline, now + grace_period)
-                if number == signal.SIGINT:
+                if number == signal.SIGINT and tell:
                     print("\nfabric: stopping; press Ctrl-C again to force it", file=sys.stderr, flush=True)
                 for worker in running:
                     worker.send(number)
             if failures and failed_at is None:
                 failed_at, deadline = now, min(deadline, now + _KILL_AFTER)
-            if failed_at is not None and now > failed_at + _TERMINATE_AFTER and not heard:
+            if failed_at is not None and now > failed_at + _TERMINATE_AFTER and not (heard or terminated):
+                terminated = True
                 for worker in running:
                     if worker.failure is None:
                         worker.send(signal.SIGTERM)
@@ -97,7 +120,10 @@ def supervise(
     finally:
         for worker in workers:
             worker.kill()
-    return _first_cause(failures, heard, [worker.rank for worker in running], failed_at)
+    first = _first_cause(failures, heard, [worker.rank for worker in running], failed_at)
+    if first and first.follows and (done := [worker.rank for worker in workers if worker.poll() == 0]):
+        return replace(first, summary=f"{first.summary}\nRank(s) {done} ended without an error.")
+    return first
 
 
 def _first_cause(

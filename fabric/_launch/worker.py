@@ -1,17 +1,19 @@
 """Both ends of running a script as a rank: starting the process, and what it does before the script."""
 
 import atexit
+import contextlib
+import faulthandler
 import os
+import pickle
 import runpy
-import signal
 import subprocess
 import sys
 import threading
-import time
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 
+from fabric._core.ranks import REPLICA_THREAD
 from fabric._launch import ending, signals
 from fabric._launch.cluster import Cluster, thread_share
 from fabric._launch.failure import Failure
@@ -19,6 +21,7 @@ from fabric._launch.supervisor import Worker
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = f"import sys; sys.path[0] = {_ROOT!r}; from fabric._launch.worker import main; main()"
+_supervisor: Connection | None = None
 
 
 def start(target: Sequence[str], cluster: Cluster, env: Mapping[str, str], cwd: str | None = None) -> Worker:
@@ -28,33 +31,47 @@ def start(target: Sequence[str], cluster: Cluster, env: Mapping[str, str], cwd: 
     env = {**os.environ, **cluster.environment(), **env, **({"OMP_NUM_THREADS": str(threads)} if threads else {})}
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # Unbuffered, as under torchrun: a rank that is killed has still said what it printed.
-    command = [sys.executable, *flags, "-u", "-c", _BOOT, str(theirs.fileno()), str(os.getpid()), *target]
+    command = [sys.executable, *flags, "-u", "-c", _BOOT, str(theirs.fileno()), *target]
     with theirs:
         process = subprocess.Popen(command, env=env, cwd=cwd, pass_fds=[theirs.fileno()], start_new_session=True)
     return Worker(cluster.ranks.global_rank, process.pid, process.poll, ours)
 
 
-def attach(channel: Connection, parent: int, rank: int, payload: Callable[[BaseException], object]) -> None:
-    """Tie this process to its supervisor: report failures there, and do not outlive it."""
+def attach(channel: Connection, rank: int, send_errors: bool = False) -> None:
+    """Make this process report its failure to its supervisor, with `send_errors` as a pickled exception too."""
+    global _supervisor
+    _supervisor = channel
 
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        try:
-            os.write(2, f"fabric: rank {rank} ends, because the process that started it was killed\n".encode())
-        finally:
-            os.killpg(0, signal.SIGKILL)
+    def report(error: BaseException) -> None:
+        payload = None
+        with contextlib.suppress(Exception):  # not every exception can be pickled
+            payload = pickle.dumps(error) if send_errors and isinstance(error, Exception) else None
+        _, is_replica, replica = threading.current_thread().name.partition(REPLICA_THREAD)
+        channel.send((Failure.of_error(int(replica) if is_replica else rank, error), payload))
 
     signals.reset()
-    ending.report_to(lambda error: channel.send((Failure.of_error(rank, error), payload(error))))
-    threading.Thread(target=follow_parent, daemon=True).start()
+    ending.report_to(report)
+
+
+def is_supervised() -> bool:
+    """Whether this process was started as a rank by fabric."""
+    return _supervisor is not None
+
+
+def announce(failure: Failure) -> None:
+    """Print why the ranks that this process started have ended, or leave that to its own supervisor."""
+    if _supervisor is None:
+        failure.show()
+    else:
+        _supervisor.send((failure, None))
 
 
 def main() -> None:
     """Run the target as `python` would."""
-    _, descriptor, parent, *target = sys.argv
+    _, descriptor, *target = sys.argv
     os.set_inheritable(int(descriptor), False)
-    attach(Connection(int(descriptor)), int(parent), int(os.environ["RANK"]), lambda _: None)
+    attach(Connection(int(descriptor)), int(os.environ["RANK"]))
+    faulthandler.enable(all_threads=False)  # a crash in native code then shows its Python line
     atexit.register(ending.flush)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]  # whole lines
@@ -71,9 +88,10 @@ def main() -> None:
                 code = compile(source.read(), script.__file__, "exec")
             exec(code, vars(script))
     except SystemExit as exit:
-        if exit.code:
-            ending.mark_failed()
-        raise
+        if not exit.code:
+            raise
+        ending.report(exit)
+        sys.exit(exit.code if isinstance(exit.code, int) else 1)
     except BaseException as error:
         ending.report(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
         sys.exit(1)
