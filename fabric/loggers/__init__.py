@@ -1,1 +1,8 @@
 """Where metrics are written."""
+
+from fabric.loggers._base import Logger
+from fabric.loggers._csv import CSVLogger
+from fabric.loggers._json import JSONLogger
+from fabric.loggers._tensorboard import TensorBoardLogger
+
+__all__ = ["CSVLogger", "JSONLogger", "Logger", "TensorBoardLogger"]

@@ -1,1 +1,16 @@
 """Small helpers for a training script."""
+
+from fabric.utilities._data import AttributeDict, move_data_to_device, suggested_max_num_workers
+from fabric.utilities._rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn
+from fabric.utilities._throughput import ThroughputMonitor, measure_flops
+
+__all__ = [
+    "AttributeDict",
+    "ThroughputMonitor",
+    "measure_flops",
+    "move_data_to_device",
+    "rank_zero_info",
+    "rank_zero_only",
+    "rank_zero_warn",
+    "suggested_max_num_workers",
+]

@@ -1,0 +1,84 @@
+"""Metrics as a table, which may have been through a spreadsheet since the last write."""
+
+import csv
+import io
+from collections.abc import Iterable
+from numbers import Number
+from typing import Any
+
+from fabric._core.sites import warn
+from fabric.loggers._rows import RowFile, RowLogger
+
+
+class CSVLogger(RowLogger):
+    """Writes `metrics.csv` in `root_dir/name/version_N`. An earlier file is continued, and new columns are merged.
+
+    Args:
+        root_dir: A path or an fsspec URL.
+        name: The experiment's folder. None or `""` for none.
+        version: A number, or a folder's name. By default the first unused number: give one to continue a log.
+        prefix: Put before each metric's name, with a `-`.
+        flush_logs_every_n_steps: How many rows may wait before they are written.
+    """
+
+    def _open(self, folder: str) -> RowFile:
+        return _Table(self._fs, f"{folder}/metrics.csv")
+
+
+class _Table(RowFile):
+    _columns: list[str]
+    _left_at = -1
+    """The file's size after the last write. Any other size means that someone else has written."""
+
+    def write(self, rows: list[dict[str, Any]]) -> None:
+        cells = [{_text(name.strip()): _cell(value) for name, value in row.items()} for row in rows]
+        names = {name for row in cells for name in row}
+        if self.size() == self._left_at and names.issubset(self._columns):
+            self.append(_lines([row.get(name, "") for name in self._columns] for row in cells))
+        else:
+            header, *earlier = self._history()
+            columns = [*header, *sorted(names.difference(header))]
+            padded = [row + [""] * (len(columns) - len(row)) for row in earlier]
+            self.replace(_lines([columns, *padded, *([row.get(name, "") for name in columns] for row in cells)]))
+            self._columns = columns
+        self._left_at = self.size()
+
+    def _history(self) -> list[list[str]]:
+        while True:
+            try:
+                return _parse(self.fs.cat_file(self.path)) if self.size() else [[]]
+            except (ValueError, csv.Error) as cause:
+                beside = self.path.removesuffix(".csv") + ".continued.csv"
+                warn(
+                    f"{self.path} cannot be continued: {cause}. It is left as it is, and new rows go to {beside}. "
+                    "To have it continued, save it as UTF-8 with commas, with the column names in its first line."
+                )
+                self.path = beside
+
+
+def _parse(data: bytes) -> list[list[str]]:
+    rows = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), strict=True)
+    header, *earlier = [row for row in rows if any(row)] or [["step"]]
+    names = [_text(name.strip()) for name in header]
+    if "step" not in names:
+        raise ValueError(f"its first line, {','.join(header)[:60]!r}, has no column 'step' between commas")
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"it has the column {twice[0]!r} twice")
+    if wide := [row for row in earlier if len(row) > len(names)]:
+        raise ValueError(f"the row {','.join(wide[0])[:60]!r} has more cells than there are columns")
+    return [names, *earlier]
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else str(value) if isinstance(value, Number) else _text(str(value))
+
+
+def _text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
+def _lines(rows: Iterable[list[str]]) -> str:
+    out = io.StringIO()
+    csv.writer(out).writerows(rows)
+    return out.getvalue()

@@ -1,0 +1,13 @@
+"""Metrics as JSON lines."""
+
+from fabric.loggers._rows import RowFile, RowLogger
+
+
+class JSONLogger(RowLogger):
+    """Writes `metrics.jsonl`, one JSON object a line. Takes the arguments of `CSVLogger`.
+
+    JSON has no NaN or infinity, so they are written as the strings `"NaN"`, `"Infinity"` and `"-Infinity"`.
+    """
+
+    def _open(self, folder: str) -> RowFile:
+        return RowFile(self._fs, f"{folder}/metrics.jsonl")

@@ -1,0 +1,107 @@
+"""What the CSV and JSON loggers share: rows are buffered, and then added to a file that keeps its history."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fsspec.implementations.local import LocalFileSystem
+
+from fabric._core.config import whole_number
+from fabric.loggers._folder import FolderLogger, flat
+
+_LONGEST_WAIT = 30  # seconds: a slow run that is killed should lose little
+
+
+class RowFile:
+    """A file of rows, and those that are yet to be written."""
+
+    def __init__(self, fs: Any, path: str) -> None:
+        self.fs, self.path = fs, path
+        self.rows: list[dict[str, Any]] = []
+        self.flushed_at = time.monotonic()
+
+    def flush(self) -> None:
+        """Write the rows. If that fails they are kept."""
+        if self.rows:
+            self.write(self.rows)
+        self.rows, self.flushed_at = [], time.monotonic()
+
+    def write(self, rows: list[dict[str, Any]]) -> None:
+        """Add one JSON object a line."""
+        torn = self.size() and self.fs.cat_file(self.path, start=-1) != b"\n"
+        self.append("\n" * torn + "".join(to_json(row) + "\n" for row in rows))
+
+    def size(self) -> int:
+        """In bytes, and 0 if there is no file."""
+        self.fs.invalidate_cache()
+        return self.fs.size(self.path) if self.fs.exists(self.path) else 0
+
+    def append(self, text: str) -> None:
+        """Add text at the end."""
+        if isinstance(self.fs, LocalFileSystem):
+            with open(self.path, "ab") as file:
+                file.write(text.encode())
+        else:  # some object stores take "append" to mean "overwrite"
+            self.fs.pipe_file(self.path, (self.fs.cat_file(self.path) if self.size() else b"") + text.encode())
+
+    def replace(self, text: str) -> None:
+        """Put text in place of the file, whole or not at all."""
+        self.fs.pipe_file(f"{self.path}.new", text.encode())
+        self.fs.mv(f"{self.path}.new", self.path)
+
+
+class RowLogger(FolderLogger):
+    """One row for each call of `log_metrics`."""
+
+    def __init__(
+        self,
+        root_dir: str | os.PathLike[str],
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
+        flush_logs_every_n_steps: int = 100,
+    ) -> None:
+        super().__init__(root_dir, name, version, prefix)
+        self._every = whole_number("flush_logs_every_n_steps", flush_logs_every_n_steps)
+        self._calls = 0
+
+    @property
+    def experiment(self) -> "RowLogger":
+        """The logger itself, since no other library stands behind it."""
+        return self
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Add a row. Without a step, here or among the metrics, the calls are counted."""
+        if self._writes:
+            file: RowFile = self._writer
+            file.rows.append(
+                {"step": self._calls} | self._named(metrics) | ({} if step is None else flat({"step": step}))
+            )
+            self._calls += 1
+            if len(file.rows) >= self._every or time.monotonic() - file.flushed_at > _LONGEST_WAIT:
+                file.flush()
+
+    def log_hyperparams(self, params: Any) -> None:
+        """Add a dict, a `Namespace` or a dataclass to `hparams.json`."""
+        if self._writes:
+            file = RowFile(self._fs, f"{os.path.dirname(self._writer.path)}/hparams.json")
+            earlier = json.loads(self._fs.cat_file(file.path)) if file.size() else {}
+            file.replace(to_json(earlier | flat(params), indent=2) + "\n")
+
+
+def to_json(values: Mapping[str, Any], indent: int | None = None) -> str:
+    """Strict JSON. What it has no form for, such as NaN or a path, becomes text."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(inner) for key, inner in flat(value).items()}
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            return [plain(inner) for inner in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return json.dumps(value)  # "NaN", "Infinity" or "-Infinity", which float() and JavaScript both read
+        return value
+
+    return json.dumps(plain(values), indent=indent, default=str, allow_nan=False)

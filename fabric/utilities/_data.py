@@ -1,0 +1,37 @@
+"""Holding, loading and moving data."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from fabric._core import tree
+from fabric._core.config import whole_number
+from fabric._launch.cluster import usable_cores
+
+T = TypeVar("T")
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose entries are attributes too, as in `state.step += 1`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"This AttributeDict has no {name!r}. It has: {', '.join(map(str, self))}.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        self.__getattr__(name)
+        del self[name]
+
+
+def move_data_to_device(batch: T, device: torch.device | str) -> T:
+    """Move every tensor in a nested collection, and every other object that has `.to(device)`, to a device."""
+    return tree.move(batch, device)
+
+
+def suggested_max_num_workers(local_world_size: int) -> int:
+    """How many loader workers a rank can keep busy: its share of the machine's cores less its own, and at least 1."""
+    return max(1, usable_cores() // whole_number("local_world_size", local_world_size) - 1)

@@ -1,0 +1,105 @@
+"""Scripts written for Lightning Fabric give the same results here, with only the import changed."""
+
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+from fabric import Fabric
+from tests_fabric.harness import assert_close, python
+
+SCRIPTS = Path(__file__).parent / "scripts"
+# Both libraries call their command `fabric`, so each is started by its entry point.
+RUN = {
+    "lightning.fabric": "from lightning.fabric.cli import _main; _main()",
+    "fabric": "from fabric._cli import main; main()",
+}
+
+# (Lightning's value, ours). Each is on the migration page.
+DIFFERENCES = {
+    "collectives": {"integer mean": (1, pytest.approx(5 / 3)), "first batch": ([0, 3], [0, 1])},
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def result(name, library, folder, *arguments):
+    folder.mkdir()
+    source = (SCRIPTS / f"{name}.py").read_text()
+    (folder / "script.py").write_text(source.replace("from lightning.fabric", f"from {library}"))
+    line = ["-c", RUN[library], "run", "script.py", *arguments, "--main-port", free_port()]
+    done = python(*(line if arguments else ["script.py"]), cwd=folder, timeout=280)
+    assert done.returncode == 0, done.stderr
+    return torch.load(folder / "result.pt")
+
+
+def assert_alike(ours, theirs, path):
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys(), path
+        for key in theirs:
+            assert_alike(ours[key], theirs[key], f"{path}[{key!r}]")
+    elif isinstance(theirs, list | tuple):
+        for index, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_alike(*pair, f"{path}[{index}]")
+    elif isinstance(theirs, torch.Tensor | float):
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5, msg=lambda message: f"{path}: {message}")
+    else:
+        assert ours == theirs, path
+
+
+@pytest.mark.parametrize(
+    "line", ["train", "collectives", "precisions", "command --devices 2 --accelerator cpu --strategy ddp --mine 1"]
+)
+def test_a_script_gives_the_same_results(tmp_path, line):
+    name, *arguments = line.split()
+    theirs, ours = (result(name, library, tmp_path / f"with-{library}", *arguments) for library in RUN)
+    for key, expected in DIFFERENCES.get(name, {}).items():
+        assert (theirs.pop(key), ours.pop(key)) == expected
+    assert_alike(ours, theirs, name)
+
+
+def test_each_library_loads_the_others_checkpoint(tmp_path):
+    import lightning
+
+    def trained(fabric, steps):
+        model = torch.nn.Linear(3, 2)
+        model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+        for _ in range(steps):
+            fabric.backward(model(torch.ones(3)).sum())
+            optimizer.step()
+        return {"model": model, "optimizer": optimizer, "step": steps}
+
+    for kinds in ((lightning.Fabric, Fabric), (Fabric, lightning.Fabric)):
+        writer, reader = (kind(accelerator="cpu") for kind in kinds)
+        saved, loaded = trained(writer, 2), trained(reader, 0)
+        writer.save(tmp_path / "state.ckpt", saved)
+        reader.load(tmp_path / "state.ckpt", loaded)
+        assert loaded["step"] == 2
+        assert_close(loaded["model"].state_dict(), saved["model"].state_dict())
+        assert_close(loaded["optimizer"].state_dict()["state"], saved["optimizer"].state_dict()["state"])
+
+
+def test_lightnings_mlflow_logger_serves_as_a_logger(tmp_path, monkeypatch):
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE"):
+        monkeypatch.setenv(name, "true")
+    from lightning.pytorch.loggers import MLFlowLogger
+    from mlflow import MlflowClient
+
+    def train(fabric):
+        fabric.logger.log_hyperparams({"lr": 0.1})
+        for step in range(3):
+            fabric.log("loss", torch.tensor(step + 10.0 * fabric.global_rank), step=step)
+        fabric.logger.finalize("success")
+
+    store = (tmp_path / "mlruns").as_uri()
+    Fabric(accelerator="cpu", devices=2, strategy="ddp_fork", loggers=MLFlowLogger("toy", tracking_uri=store)).launch(
+        train
+    )
+    client = MlflowClient(store)
+    (run,) = client.search_runs([client.get_experiment_by_name("toy").experiment_id])
+    assert (run.data.params, run.info.status) == ({"lr": "0.1"}, "FINISHED")
+    assert [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, "loss")] == [(0, 0), (1, 1), (2, 2)]
