@@ -429,12 +429,8 @@ class Fabric:
 
     def in_step(self, iterable: Iterable[T]) -> Iterator[T]:
         """Yield for as long as every rank has an item."""
-        epoch = None
-        for item in self._strategy.comm.in_step(iterable):
-            epoch = iterable.epoch if isinstance(iterable, FabricLoader) else None
-            yield item
-        if isinstance(iterable, FabricLoader) and epoch is not None and iterable.epoch == epoch:
-            iterable.set_epoch(epoch + 1)  # the epoch is over on the ranks that had more, too
+        in_step = self._strategy.comm.in_step
+        return iterable._in_step(in_step) if isinstance(iterable, FabricLoader) else in_step(iterable)
 
     # Checkpoints
 
