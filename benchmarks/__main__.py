@@ -34,7 +34,8 @@ def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     packages = ["torch", *({"Accelerate": "accelerate"}.get(name, "lightning") for name in PEERS)]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return f"Measured on {os.cpu_count()} cores of {model[1] if model else platform.machine()}, with Python {platform.python_version()}, {versions}."
+    cpu = model[1] if model else platform.machine()
+    return f"Measured on {os.cpu_count()} cores of {cpu}, with Python {platform.python_version()}, {versions}."
 
 
 def plot(rows: list[Row]) -> None:

@@ -18,7 +18,7 @@ backward(model(torch.ones(8)).sum())
 optimizer.step()
 print("stepped", flush=True)
 """
-FABRIC = "from {} import Fabric; fabric = Fabric(); model, optimizer = fabric.setup(model, optimizer); backward = fabric.backward"
+FABRIC = "from {} import Fabric; f = Fabric(); model, optimizer = f.setup(model, optimizer); backward = f.backward"
 SETUPS = {
     RAW: "torch.distributed.init_process_group('gloo'); model = torch.nn.parallel.DistributedDataParallel(model); "
     "backward = torch.Tensor.backward",

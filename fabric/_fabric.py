@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from fabric import _job
 from fabric._checkpoint.checkpointer import Checkpointer
 from fabric._core import tree
+from fabric._core.config import refuse_arguments
 from fabric._core.precision import Precision
 from fabric._core.seeds import seed_everything
 from fabric._data.loader import FabricLoader
@@ -156,6 +157,7 @@ class Fabric:
                     f"This strategy starts ranks by {self._strategy.start_method}, and so needs their code as a "
                     "function. Write `def train(fabric): ...` and call fabric.launch(train)."
                 )
+            self._logbook.before_spawn()
             return _job.spawn(self._strategy, self._run, (function, *args), kwargs)
         _job.start_here(self._strategy)
         return self._run(function, *args, **kwargs)
@@ -205,7 +207,12 @@ class Fabric:
         self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
     ) -> Any: ...
     def setup(
-        self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
+        self,
+        module: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        **unknown: Any,
     ) -> Any:
         """Set up a model and its optimizers. All ranks start from rank 0's weights.
 
@@ -214,10 +221,12 @@ class Fabric:
             *optimizers: Its optimizers.
             scheduler: Returned as it is: a scheduler needs no set-up.
             move_to_device: Move the model to this rank's device.
+            **unknown: Refused, with a hint.
 
         Returns:
             The model alone, or a tuple of it, the optimizers and any scheduler.
         """
+        refuse_arguments("setup", unknown, {"_reapply_compile": "Remove it: a compiled model stays compiled."})
         for optimizer in optimizers:
             self._setup.check_optimizer(optimizer)
         self._setup.check_module(module)
@@ -226,9 +235,9 @@ class Fabric:
         self.call("on_after_setup", fabric=self, module=model)
         return (model, *rest) if rest else model
 
-    def setup_module(self, module: nn.Module, move_to_device: bool = True) -> FabricModule:
+    def setup_module(self, module: nn.Module, move_to_device: bool = True, **unknown: Any) -> FabricModule:
         """Set up a model alone: for inference, or before its optimizer exists."""
-        return self.setup(module, move_to_device=move_to_device)
+        return self.setup(module, move_to_device=move_to_device, **unknown)
 
     @overload
     def setup_optimizers(self, first: O1, /) -> O1: ...

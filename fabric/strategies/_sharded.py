@@ -49,6 +49,8 @@ class Sharded(Replicated):
                 self.forwarded = True
                 return inner(*args, **kwargs)
             with self._comm.watch.call("forward"):
+                if self._comm.size > 1 and self._comm.device.type == "cpu":
+                    self._comm.channel.meet()  # gloo would abort on meeting another rank's backward pass
                 output = inner(*args, **kwargs)
             if torch.is_grad_enabled():
                 self.forwarded = True
