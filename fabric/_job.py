@@ -12,7 +12,7 @@ from torch import nn
 from fabric._comm import group
 from fabric._core import seeds, tree
 from fabric._core.config import Config
-from fabric._launch import script
+from fabric._launch import script, worker
 from fabric._launch.cluster import FABRIC_RUN, LAUNCH, detect
 from fabric._step.module import original
 from fabric.errors import UsageError
@@ -33,6 +33,7 @@ def spawns(strategy: Strategy) -> bool:
 
 def start_here(strategy: Strategy) -> None:
     """Make this process a rank, starting the others from the script if nobody else has."""
+    worker.end_of_imports()
     if strategy.started:
         return
     if strategy.cluster is not None or strategy.world_size == 1:
@@ -48,6 +49,7 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
         raise UsageError(
             "This Fabric has been used in this process already, so it cannot launch. Use it inside the function only."
         )
+    worker.end_of_imports()
     group.leave()
     result, weights = strategy.spawn(partial(_as_rank, strategy, function, args, kwargs)) or (None, [])
     for module, state in zip(_modules(args, kwargs), weights, strict=False):

@@ -5,7 +5,6 @@ import platform
 import sys
 import time
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import click
@@ -41,6 +40,8 @@ def doctor() -> None:
 
 
 def _version(distribution: str) -> str | None:
+    from importlib import metadata  # slow to import, and every command loads this file
+
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:

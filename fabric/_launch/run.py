@@ -1,7 +1,7 @@
 """What `fabric run` does on one machine: start the ranks, watch them, and start them again after a failure."""
 
+import os
 import sys
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 
@@ -33,7 +33,7 @@ def run(
         nodes, job = None, "none"
         if num_nodes == 1:
             address, port = LOOPBACK, stack.enter_context(reserve_port(port)).getsockname()[1]
-            job = uuid.uuid4().hex
+            job = os.urandom(8).hex()
         else:
             port = port or DEFAULT_PORT
             options = f"--num-nodes {num_nodes} --devices {local_size} --max-restarts {max_restarts}"

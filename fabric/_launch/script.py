@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import time
-import uuid
 
 import fabric
 from fabric._core.ranks import Ranks
@@ -36,7 +35,7 @@ def plan(local_size: int, num_nodes: int) -> tuple[list[Cluster], socket.socket 
     attempt, job = number_in(os.environ, "TORCHELASTIC_RESTART_COUNT", 0), "none"
     if num_nodes == 1:
         holder = reserve_port(port)
-        port, job = holder.getsockname()[1], uuid.uuid4().hex
+        port, job = holder.getsockname()[1], os.urandom(8).hex()
     elif missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:
         raise ConfigError(
             f"num_nodes={num_nodes} needs to know the other machines, but {', '.join(missing)} is not set. "

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import runpy
@@ -21,6 +22,7 @@ from fabric._launch.supervisor import Worker
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = f"import sys; sys.path[0] = {_ROOT!r}; from fabric._launch.worker import main; main()"
+_USUAL_GC, _IMPORTING_GC = gc.get_threshold()[0], 99_999
 _supervisor: Connection | None = None
 
 
@@ -66,12 +68,19 @@ def announce(failure: Failure) -> None:
         _supervisor.send((failure, None))
 
 
+def end_of_imports() -> None:
+    """Let the garbage collector, which `main` has slowed, run as usual. A script's own setting stands."""
+    if gc.get_threshold()[0] == _IMPORTING_GC:
+        gc.set_threshold(_USUAL_GC)
+
+
 def main() -> None:
     """Run the target as `python` would."""
     _, descriptor, *target = sys.argv
     os.set_inheritable(int(descriptor), False)
     attach(Connection(int(descriptor)), int(os.environ["RANK"]))
     faulthandler.enable(all_threads=False)  # a crash in native code then shows its Python line
+    gc.set_threshold(_IMPORTING_GC)  # collections that find nothing take a seventh of the time to import torch
     atexit.register(ending.flush)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]  # whole lines
