@@ -37,7 +37,11 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
         if _chooses_own_size(cluster, config):
             cluster = None
     if not isinstance(accelerator, Accelerator):
-        accelerator = accelerator_named(config.accelerator)
+        needs_xla = (strategy.name if isinstance(strategy, Strategy) else config.strategy) in ("xla", "xla_fsdp")
+        accelerator = accelerator_named(config.accelerator or ("xla" if needs_xla else None))
+    if accelerator.name == "xla" and cluster is not None:
+        _check_one_process(cluster)
+        cluster = None  # the runtime knows the job, and its launcher starts the ranks
     found = _devices(accelerator, config, cluster)
     if not isinstance(strategy, Strategy):
         size = cluster.ranks.world_size if cluster else len(found) * (config.num_nodes or 1)
@@ -92,6 +96,14 @@ def _chooses_own_size(cluster: Cluster, config: Config) -> bool:
     ):
         return False
     return config.devices is not None and device_count(config.devices) != 1
+
+
+def _check_one_process(cluster: Cluster) -> None:
+    if cluster.ranks.local_size > 1:
+        raise ConfigError(
+            f"{cluster.launcher} has started {cluster.ranks.local_size} processes on this machine, but XLA starts its "
+            "own from one. Use `fabric run --accelerator tpu`, or plain `python`, once on each machine."
+        )
 
 
 def _devices(accelerator: Accelerator, config: Config, cluster: Cluster | None) -> list[torch.device]:

@@ -13,6 +13,7 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 
 import fabric._fabric  # noqa: F401
+from tests_fabric.processes import place  # noqa: F401
 
 pytest.register_assert_rewrite("tests_fabric.harness")
 torch.set_num_threads(1)

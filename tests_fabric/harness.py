@@ -1,6 +1,7 @@
 """Running a scenario on real ranks, under any strategy, and the models that the scenarios train.
 
 A strategy or transport joins the contract suites by a line in JOBS and its name in the lists below that.
+XLA and Horovod need environments of their own, so their jobs are in the lists only if TEST_RUNTIME names them.
 """
 
 import functools
@@ -10,7 +11,9 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -20,10 +23,21 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy, SlowMoStrategy, ZeROStrategy
+from fabric.strategies import (
+    DDPStrategy,
+    FSDPStrategy,
+    HorovodStrategy,
+    ModelParallelStrategy,
+    SlowMoStrategy,
+    XLAFSDPStrategy,
+    XLAStrategy,
+    ZeROStrategy,
+)
 
 ROOT = Path(__file__).parent.parent
 GLOO = {"FABRIC_SHARED_MEMORY": "0"}
+RUNTIME = os.environ.get("TEST_RUNTIME")
+_SEEDING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -35,15 +49,20 @@ class Job:
     accelerator: str = "cpu"
     devices: list | None = None
     env: dict = field(default_factory=dict)
+    runtime: str | None = None
+    """The folder whose runtime.py starts it, if it needs XLA or Horovod."""
 
     def run(self, scenario, *args, precision=None, **kwargs):
         """Call `scenario(fabric, *args, **kwargs)` on each rank, and return the list of their results."""
         options = {"accelerator": self.accelerator, "devices": self.devices or self.ranks, "precision": precision}
+        call = functools.partial(_on_rank, functools.partial(_with, scenario, args, kwargs))
+        if self.runtime:
+            results = importlib.import_module(f"tests_fabric.{self.runtime}.runtime").run(self, call, precision)
+            return [pickle.loads(result) for result in results]
         if self.strategy is None:
             return [scenario(Fabric(**options), *args, **kwargs)]
         strategy = self.strategy(start_method="fork" if self.accelerator == "cpu" else "spawn")
         with mock.patch.dict(os.environ, self.env):
-            call = functools.partial(_on_rank, functools.partial(_with, scenario, args, kwargs))
             return [pickle.loads(result) for result in Fabric(strategy=strategy, **options).launch(call)]
 
 
@@ -98,11 +117,19 @@ JOBS = {
     "cuda-nccl1": Job(DDPStrategy, 1, "cuda"),
     "cuda-gloo2": Job(_partial(DDPStrategy, process_group_backend="gloo"), 2, "cuda", [0, 0]),
     "cuda-fsdp1": Job(FSDPStrategy, 1, "cuda"),
+    "xla": Job(accelerator="xla", runtime="xla"),
+    "xla4": Job(XLAStrategy, 4, "xla", runtime="xla"),
+    "xla-fsdp": Job(XLAFSDPStrategy, 1, "xla", [0, 1, 2, 3], runtime="xla"),
+    "horovod2": Job(HorovodStrategy, 2, runtime="horovod"),
+    "horovod3": Job(HorovodStrategy, 3, runtime="horovod"),
 }
+XLA = ["xla", "xla4"] * (RUNTIME == "xla")
+XLA_FSDP = ["xla-fsdp"] * (RUNTIME == "xla")
+HOROVOD = ["horovod2", "horovod3"] * (RUNTIME == "horovod")
 CUDA = ["cuda", "cuda-nccl1", "cuda-gloo2"]
-TRANSPORTS = ["single", "ddp2", "ddp3", "ddp2-gloo", "ddp3-gloo", *CUDA]
-REPLICATED = ["single", "ddp2", "ddp3-gloo", "ddp3-flat", "zero3", "slowmo2-joined", *CUDA]
-SHARDED = ["fsdp3", "fsdp2-unsharded", "hybrid2x2", "tp2", "tp2x2", "tp2x2-fsdp", "cuda-fsdp1"]
+TRANSPORTS = ["single", "ddp2", "ddp3", "ddp2-gloo", "ddp3-gloo", *CUDA, *XLA, *XLA_FSDP, *HOROVOD]
+REPLICATED = ["single", "ddp2", "ddp3-gloo", "ddp3-flat", "zero3", "slowmo2-joined", *CUDA, *XLA, *HOROVOD]
+SHARDED = ["fsdp3", "fsdp2-unsharded", "hybrid2x2", "tp2", "tp2x2", "tp2x2-fsdp", "cuda-fsdp1", *XLA_FSDP]
 STRATEGIES = [*REPLICATED, *SHARDED]
 
 
@@ -179,9 +206,17 @@ class TinyLM(nn.Module):
         return self.head(x)
 
 
+@contextmanager
+def seeded(seed):
+    """Build something from a seed, even where ranks are threads that share torch's generator."""
+    with _SEEDING:
+        torch.manual_seed(seed)
+        yield
+
+
 def tiny_lm(seed=0, **options):
-    torch.manual_seed(seed)
-    return TinyLM(**options)
+    with seeded(seed):
+        return TinyLM(**options)
 
 
 def token_batches(steps, rows=12, seed=1):

@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from fabric.errors import ConfigError, MismatchError, OutOfStepError
-from tests_fabric.harness import JOBS, TRANSPORTS, assert_close, assert_same, on_ranks
+from tests_fabric.harness import JOBS, TRANSPORTS, assert_close, assert_same, jobs, on_ranks
 
 SEVERAL = [name for name in TRANSPORTS if JOBS[name].ranks > 1]
 SEVERAL_ON_CPU = [name for name in SEVERAL if JOBS[name].accelerator == "cpu"]
@@ -180,11 +180,15 @@ def test_unequal_data_is_an_error_on_every_rank(fabric):
     assert fabric.all_reduce(1, reduce_op="sum") == fabric.world_size  # and the job can go on
 
 
-@on_ranks([name for name in SEVERAL if name not in SEVERAL_ON_CPU])
-def test_unequal_device_tensors_are_found_before_a_checkpoint(fabric, tmp_path):
+def _reduce_unequal_shapes_and_save(fabric, path):
+    fabric.all_reduce(torch.zeros((3, 2) if fabric.global_rank else (2, 3), device=fabric.device))
+    fabric.save(path, {"step": 1})
+
+
+@jobs([name for name in SEVERAL if name not in SEVERAL_ON_CPU])
+def test_unequal_device_tensors_are_found_before_a_checkpoint(job, tmp_path):
     with pytest.raises(MismatchError, match=r"\[3, 2\]"):
-        fabric.all_reduce(torch.zeros((3, 2) if fabric.global_rank else (2, 3), device=fabric.device))
-        fabric.save(tmp_path / "never.ckpt", {"step": 1})
+        job.run(_reduce_unequal_shapes_and_save, tmp_path / "never.ckpt")
     assert not list(tmp_path.iterdir())
 
 

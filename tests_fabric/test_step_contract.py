@@ -9,12 +9,16 @@ from torch import nn
 
 from fabric.errors import NonFiniteError, UsageError
 from tests_fabric.harness import (
+    HOROVOD,
     REPLICATED,
     STRATEGIES,
+    XLA,
+    XLA_FSDP,
     assert_close,
     assert_same,
     lm_loss,
     on_ranks,
+    seeded,
     share,
     tiny_lm,
     token_batches,
@@ -22,7 +26,7 @@ from tests_fabric.harness import (
     whole,
 )
 
-FEW = ["single", "ddp2", "ddp3-flat", "zero3", "fsdp3", "tp2", "cuda", "cuda-gloo2"]
+FEW = ["single", "ddp2", "ddp3-flat", "zero3", "fsdp3", "tp2", "cuda", "cuda-gloo2", *XLA, *XLA_FSDP, *HOROVOD]
 
 
 def sgd(model):
@@ -216,8 +220,10 @@ def test_a_non_finite_norm_raises_on_every_rank(fabric):
     with pytest.raises(NonFiniteError, match="nan"):
         fabric.clip_gradients(model, optimizer, max_norm=1, error_if_nonfinite=True)
     with pytest.raises(NonFiniteError, match="nan"):
-        for _ in range(1 if fabric.device.type == "cpu" else 3):
-            fabric.clip_gradients(model, optimizer, max_norm=1).item()
+        for _ in range(1 if fabric.device.type == "cpu" else 4):
+            norm = fabric.clip_gradients(model, optimizer, max_norm=1)
+            optimizer.step()
+            norm.item()
 
 
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"])
@@ -288,8 +294,8 @@ def test_bare_backward_under_a_loss_scale_is_an_error(fabric):
 
 
 def _gan():
-    torch.manual_seed(0)
-    models = [nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, size)) for size in (3, 1)]
+    with seeded(0):
+        models = [nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, size)) for size in (3, 1)]
     return *models, *(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5) for model in models)
 
 
@@ -308,7 +314,7 @@ def _train_gan(generator, critic, g_optimizer, c_optimizer, backward, cut):
 
 
 @pytest.mark.parametrize(("precision", "weight"), [("32-true", None), ("32-true", 5), ("16-mixed", None)])
-@on_ranks(["single", "ddp2", "ddp3-flat", "zero3", "fsdp3", "cuda-gloo2"])
+@on_ranks(["single", "ddp2", "ddp3-flat", "zero3", "fsdp3", "cuda-gloo2", *XLA, *XLA_FSDP, *HOROVOD])
 def test_a_gan_with_two_optimizers(fabric, precision, weight):
     generator, critic, g_optimizer, c_optimizer = _gan()
     generator, g_optimizer = fabric.setup(generator, g_optimizer)
@@ -320,7 +326,7 @@ def test_a_gan_with_two_optimizers(fabric, precision, weight):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@on_ranks(["single", "ddp2", "ddp3-flat", "cuda-gloo2"], precision="64-true")
+@on_ranks(["single", "ddp2", "ddp3-flat", "cuda-gloo2", *HOROVOD], precision="64-true")
 def test_lbfgs_sees_one_loss_on_all_ranks(fabric, weighted):
     def train(model, optimizer, backward, batch):
         calls = []
@@ -390,8 +396,8 @@ class Methods(nn.Module):
 
 @on_ranks(FEW)
 def test_methods_that_train(fabric):
-    torch.manual_seed(0)
-    plain, data = Methods(), torch.randn(12, 4)
+    with seeded(0):
+        plain, data = Methods(), torch.randn(12, 4)
     model = copy.deepcopy(plain)
     model, optimizer = fabric.setup(model, sgd(model))
     plain.objective(data).backward()
@@ -405,7 +411,7 @@ def test_methods_that_train(fabric):
         assert_close(gradients(model), gradients(plain))
 
 
-@on_ranks(["ddp2", "ddp3-flat", "zero3", "fsdp3", "cuda-gloo2"])
+@on_ranks(["ddp2", "ddp3-flat", "zero3", "fsdp3", "cuda-gloo2", *XLA[1:], *HOROVOD])
 def test_an_unmarked_method_that_trains_is_an_error(fabric):
     model = fabric.setup(Methods())
     with pytest.raises(UsageError, match=r"mark_forward_method\('objective'\)"):
@@ -419,7 +425,7 @@ def test_generate_works_unmarked_in_the_chosen_precision(fabric):
     assert (dtype, choices.shape) == (torch.bfloat16, (3,))
 
 
-@on_ranks(["ddp2", "ddp3-gloo", "ddp3-flat", "zero3", "cuda-gloo2"])
+@on_ranks(["ddp2", "ddp3-gloo", "ddp3-flat", "zero3", "cuda-gloo2", *XLA[1:], *HOROVOD])
 def test_batch_norm_is_equal_after_backward_and_one_rank_may_evaluate_alone(fabric):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     model, optimizer = fabric.setup(model, sgd(model))
@@ -434,7 +440,7 @@ def test_batch_norm_is_equal_after_backward_and_one_rank_may_evaluate_alone(fabr
         assert means.any() and (means == means[0]).all()
 
 
-@on_ranks(["ddp3-flat", "ddp2-find-unused"])
+@on_ranks(["ddp3-flat", "ddp2-find-unused", *HOROVOD])
 def test_parameters_that_some_ranks_do_not_use(fabric):
     class Heads(nn.ModuleList):
         def forward(self, x, head):
@@ -456,7 +462,7 @@ def test_an_unused_parameter_under_plain_ddp_is_named(fabric):
         fabric.backward(model(torch.ones(4)).sum())
 
 
-@on_ranks(["single", "ddp2", "ddp3-flat", "zero3", "fsdp3"])
+@on_ranks(["single", "ddp2", "ddp3-flat", "zero3", "fsdp3", *XLA, *HOROVOD])
 def test_a_layer_unfrozen_after_set_up_is_synchronised(fabric):
     (batch,), plain = token_batches(1), tiny_lm().requires_grad_(True)
     model, optimizer = set_up(fabric)
@@ -467,7 +473,7 @@ def test_a_layer_unfrozen_after_set_up_is_synchronised(fabric):
     assert_close(gradients(model), gradients(plain))
 
 
-@on_ranks(["single", "ddp2", "ddp2-gloo", "ddp3-flat", "zero3"])
+@on_ranks(["single", "ddp2", "ddp2-gloo", "ddp3-flat", "zero3", *HOROVOD])
 def test_sparse_gradients(fabric):
     def train(model, optimizer, backward, cut):
         for tokens, _ in map(cut, token_batches(2)):

@@ -63,9 +63,10 @@ class Channel:
             return
         try:
             while self._posted and (messages := self._posted[0](wait)) is not None:
-                self._posted.popleft()
+                # A difference stays in the queue, so that no checkpoint gets past one that the watch has found.
                 if len({message[:_HEADER] for message in messages}) > 1:
                     raise _disagreement([_account(message[_HEADER:]) for message in messages])
+                self._posted.popleft()
         finally:
             self._auditing.release()
 

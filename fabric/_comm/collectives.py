@@ -100,10 +100,11 @@ class Collectives:
                 leaf, tensor = given[path], inputs[path]
                 keeps_dtype = _is_inexact(tensor) or not (op == "mean" or (op == "sum" and tensor.dtype == torch.bool))
                 if keeps_dtype and isinstance(leaf, Tensor) and _writable(leaf):
-                    targets.append(leaf)
-                    sources.append(value)
                     if leaf is tensor:
+                        targets.append(leaf)
+                        sources.append(value)
                         continue
+                    leaf.copy_(value)  # on another device, which XLA's batched copy refuses
                 results[path] = value.to(tensor.dtype) if keeps_dtype else value
         if targets:
             torch._foreach_copy_(targets, sources)
@@ -255,6 +256,8 @@ def _widened(tensor: Tensor, op: str) -> Tensor:
 def _writable(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.requires_grad or 0 in tensor.stride():
         return False
+    if tensor.is_xla and tensor._base is not None and tensor._base.numel() < tensor.numel():
+        return False  # expanded, though XLA's strides do not show it
     return not tensor.is_inference() or torch.is_inference_mode_enabled()
 
 

@@ -50,6 +50,9 @@ class Transport(ABC):
         messages = self.exchange(message)
         return lambda wait: messages
 
+    def issue(self) -> None:
+        """Start the operations that a lazy device has only recorded. Call this before reading a result."""
+
     def subgroup(self, group: Any) -> "Transport":
         """The transport of a torch.distributed process group that this rank belongs to."""
         raise UsageError(f"group={group!r} cannot be used over {self.name}. Leave it out to use all ranks.")

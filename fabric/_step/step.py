@@ -45,6 +45,7 @@ class Step:
     def add(self, spread: Spread) -> None:
         """Follow a set-up module."""
         self.spreads[spread] = None
+        self.strategy.accelerator.follow_seed(self.strategy.root_device)
         if spread.shared or not self.plain:
             self.follow()
 
@@ -197,6 +198,9 @@ class Step:
 
     def finalise(self, ledger: Ledger) -> None:
         """Make `.grad` the gradient of the whole batch. Does nothing if it is."""
+        if not ledger.pending:  # gradients set by hand, or stepped on twice
+            ledger.unreduced.update(spread for spread in ledger.spreads if spread.shared)
+            ledger.pending, ledger.final, ledger.unit, ledger.total = True, False, None, None
         if ledger.final:
             return
         if ledger.mixed:
@@ -237,6 +241,7 @@ class Step:
         with torch.no_grad():
             norm = clip.total_norm(gradients, order, self.strategy.comm)
             if error_if_nonfinite:
+                self.strategy.comm.transport.issue()
                 _require_finite(norm)
             elif self.scale:
                 ledger.finite = ledger.finite and bool(norm.isfinite())

@@ -57,6 +57,10 @@ class Accelerator(ABC):
     def select(self, device: torch.device) -> None:
         """Make `device` this process's own."""
 
+    def model(self, device: torch.device) -> str:
+        """The device's product name, such as "NVIDIA A100-SXM4-80GB" or "TPU v4"."""
+        return self.name
+
     def random_state(self, device: torch.device) -> Any:
         """The state of the device's generator, in types that a weights-only load accepts."""
 
@@ -65,6 +69,9 @@ class Accelerator(ABC):
 
     def seed(self, device: torch.device, seed: int) -> None:
         """Seed the device's generator."""
+
+    def follow_seed(self, device: torch.device) -> None:
+        """Called at set-up. Take over torch's seed, if `torch.manual_seed` does not reach the device."""
 
     def end_step(self) -> None:
         """Called after each optimizer step."""

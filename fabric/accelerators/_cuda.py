@@ -29,6 +29,9 @@ class CUDAAccelerator(Accelerator):
     def select(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
 
+    def model(self, device: torch.device) -> str:
+        return torch.cuda.get_device_name(device)
+
     def random_state(self, device: torch.device) -> Tensor:
         return torch.cuda.get_rng_state(device)
 

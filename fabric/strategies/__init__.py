@@ -3,17 +3,23 @@
 from fabric.strategies._base import Strategy
 from fabric.strategies._ddp import DDPStrategy
 from fabric.strategies._fsdp import FSDPStrategy
+from fabric.strategies._horovod import HorovodStrategy
 from fabric.strategies._model_parallel import ModelParallelStrategy
 from fabric.strategies._single import SingleDeviceStrategy
 from fabric.strategies._slowmo import SlowMoStrategy
+from fabric.strategies._xla import XLAStrategy
+from fabric.strategies._xla_fsdp import XLAFSDPStrategy
 from fabric.strategies._zero import ZeROStrategy
 
 __all__ = [
     "DDPStrategy",
     "FSDPStrategy",
+    "HorovodStrategy",
     "ModelParallelStrategy",
     "SingleDeviceStrategy",
     "SlowMoStrategy",
     "Strategy",
+    "XLAFSDPStrategy",
+    "XLAStrategy",
     "ZeROStrategy",
 ]

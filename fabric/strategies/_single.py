@@ -24,6 +24,7 @@ class SingleDeviceStrategy(Strategy):
     """
 
     name = "single"
+    runs_on = None
 
     def __init__(self, device: torch.device | str | None = None, **unknown: Any) -> None:
         refuse_arguments("SingleDeviceStrategy", unknown, {})

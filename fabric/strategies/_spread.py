@@ -132,9 +132,11 @@ def average_gradients(parameters: Iterable[Tensor], transport: Transport) -> Non
         transport.average(flat)
         *averages, used = unflatten(flat, [*parts, used])
         torch._foreach_copy_(parts, averages)
-        anywhere = used.tolist() if unused else []  # waits for the device, so only when it must
-        for index in unused:
-            bundle[index].grad = grads[index] if anywhere[index] else None
+        if unused:  # waits for the device, so only when it must
+            transport.issue()
+            anywhere = used.tolist()
+            for index in unused:
+                bundle[index].grad = grads[index] if anywhere[index] else None
         if sparse:
             dense = dict(zip(bundle, grads, strict=True))
             for parameter in sparse:

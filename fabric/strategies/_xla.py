@@ -1,0 +1,192 @@
+"""Data parallelism on XLA: a process for each chip, and in it a thread for each of the chip's devices."""
+
+import copy
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from fabric._comm.channel import Channel
+from fabric._comm.group import DEFAULT_TIMEOUT
+from fabric._comm.transport import LocalTransport
+from fabric._comm.watch import Watch
+from fabric._comm.xla import XLATransport
+from fabric._core.config import choose, refuse_arguments
+from fabric._core.precision import Precision
+from fabric._core.ranks import Ranks
+from fabric._launch import ending, network, spawn
+from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, detect
+from fabric._launch.script import is_interactive
+from fabric.accelerators import XLAAccelerator
+from fabric.accelerators._xla import device_kind
+from fabric.errors import ConfigError, LaunchError
+from fabric.strategies import _empty, _placing
+from fabric.strategies._base import Strategy
+from fabric.strategies._parallel import LIGHTNING_HINTS
+from fabric.strategies._spread import Replicated, Spread
+
+T = TypeVar("T")
+POD_PORT = 29401
+_replica = threading.local()
+
+
+class XLAStrategy(Strategy):
+    """Every XLA device of the machine, or of the pod, holds the whole model. Needs `launch(function)`.
+
+    Args:
+        sync_module_states: Give every replica rank 0's weights at set-up.
+        timeout: How long a rank waits on the host for a slow one. 30 minutes by default.
+        start_method: `"spawn"`, `"fork"` or `"forkserver"`. By default fork in a notebook, and otherwise spawn.
+    """
+
+    name = "xla"
+    runs_on = ("xla",)
+    accelerator: XLAAccelerator
+
+    def __init__(
+        self,
+        *,
+        sync_module_states: bool = True,
+        timeout: timedelta | None = None,
+        start_method: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        refuse_arguments("XLAStrategy", unknown, LIGHTNING_HINTS)
+        if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+            raise ConfigError(f"timeout={timeout!r} is not valid. Give a timedelta, such as timedelta(minutes=30).")
+        self.sync_module_states, self.timeout = sync_module_states, timeout or DEFAULT_TIMEOUT
+        start_method = start_method or ("fork" if is_interactive() else "spawn")
+        self.start_method = choose("start_method", start_method, ("spawn", "fork", "forkserver"))
+
+    def bound(self) -> None:
+        count, hosts = len(self.parallel_devices), pod_hosts()
+        if self.world_size == 1:
+            self.start_method = "popen"
+            return
+        check_all_devices(self)
+        if self.ranks.num_nodes not in (1, len(hosts)):
+            raise ConfigError(
+                f"num_nodes={self.ranks.num_nodes} was asked for, but the XLA runtime has {len(hosts)} machine(s). "
+                "Leave it out: a pod is found by itself."
+            )
+        self.ranks = Ranks.on_node(0, count, 0, len(hosts))
+
+    def spawn(self, task: Callable[[], T]) -> T:
+        import torch_xla
+        from torch_xla._internal import tpu
+
+        if torch_xla._XLAC._xla_runtime_is_initialized():
+            raise LaunchError(
+                "XLA has already started in this process, so the replicas cannot have its devices. Restart the "
+                "process or kernel, and keep every XLA tensor and call inside the launched function."
+            )
+        processes = tpu.num_local_processes() if device_kind() == "TPU" else 1
+        return spawn.run(partial(_run_replicas, task), self.start_method, processes, 1)
+
+    def start(self, cluster: Cluster | None = None) -> None:
+        if self.started or not hasattr(_replica, "cluster"):
+            return super().start()
+        self.parallel_devices = [_replica.device] * len(self.parallel_devices)
+        if _replica.shares_process:
+            self.precision = _ThreadPrecision(self.precision.precision)
+        return super().start(_replica.cluster)
+
+    def connect(self, cluster: Cluster | None) -> Channel:
+        if cluster is None:
+            return Channel(LocalTransport(), Watch())
+        ranks, address, port = cluster.ranks, cluster.address or LOOPBACK, cluster.port or POD_PORT
+        serves = ranks.node_rank == ranks.local_rank == 0
+        store = network.open_store(address, port, serves, ranks.num_nodes == 1, self.timeout)
+        network.choose_interface(cluster, store)
+        watch = Watch(store.clone(), ranks.global_rank, ranks.world_size, self.timeout.total_seconds(), eager=False)
+        messages = dist.PrefixStore("messages", store)
+        transport = XLATransport(self.accelerator, self.root_device, messages, self.global_rank, self.world_size, watch)
+        channel = Channel(transport, watch)
+        _replica.channel = channel
+        # The runtime orders devices by its wiring. Count a machine's in that order, so that rank 0 is its first.
+        nodes = channel.values(ranks.node_rank)
+        self.ranks = replace(ranks, local_rank=nodes[: ranks.global_rank].count(ranks.node_rank))
+        return channel
+
+    def spread(self, module: nn.Module, move: bool) -> Spread:
+        if move:
+            _placing.move(module, self.root_device)
+        if self.sync_module_states:
+            _placing.start_equal(module, self.comm)
+        empty = _empty.fill(module, self.root_device, self.comm.transport)
+        spread = Replicated(module, self.comm.transport, at_step=True)
+        spread.empty = empty
+        return spread
+
+    def replicate(self, module: nn.Module) -> Spread:
+        return self.spread(module, move=False)
+
+
+class _ThreadPrecision(Precision):
+    """Leaves torch's default dtype alone, since the other threads of the process would see it change."""
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+def pod_hosts() -> list[str]:
+    """The machines of the pod, or just this one."""
+    if device_kind() != "TPU":
+        return [LOOPBACK]
+    from torch_xla._internal import tpu
+
+    return tpu.get_worker_ips()
+
+
+def check_all_devices(strategy: Strategy) -> None:
+    """Raise unless the strategy has been given every device, in order."""
+    indices, present = [device.index for device in strategy.parallel_devices], XLAAccelerator.auto_device_count()
+    if indices != list(range(present)):
+        raise ConfigError(
+            f"strategy={strategy.name!r} was given the devices {indices}, but XLA joins all {present} or none. "
+            "Use devices='auto', or devices=1 with strategy='auto'."
+        )
+
+
+def _run_replicas(task: Callable[[], T]) -> T | None:
+    """Start the runtime in this process, and run a copy of `task` on each of its devices."""
+    import torch_xla
+    from torch_xla import runtime
+    from torch_xla._internal import pjrt
+
+    process, hosts = detect(), pod_hosts()
+    assert process is not None
+    pjrt.initialize_multiprocess(process.ranks.local_rank, process.ranks.local_size)
+    count, results = runtime.addressable_device_count(), []
+    address, port = (LOOPBACK, process.port) if len(hosts) == 1 else (hosts[0], POD_PORT)
+
+    def run(index: int, task: Callable[[], T]) -> None:
+        try:
+            _replica.device, _replica.shares_process = torch_xla.device(index), count > 1
+            rank, local = runtime.global_ordinal(), (runtime.local_ordinal(), runtime.local_device_count())
+            threading.current_thread().name = f"fabric-replica-{rank}"
+            ranks = Ranks(rank, runtime.world_size(), *local, runtime.host_index(), len(hosts))
+            _replica.cluster = Cluster(LAUNCH, ranks, address, port)
+            results.append(task())
+            _replica.channel.settle()
+        except SystemExit as exit:
+            if exit.code:
+                ending.die(exit)
+        except BaseException as error:
+            ending.die(error)
+        torch_xla.sync(wait=True)  # the process must not end before its part of the last collective
+        _replica.channel.watch.close(serves_store=ranks.node_rank == ranks.local_rank == 0)
+
+    threads = [threading.Thread(target=run, args=(i, copy.deepcopy(task)), daemon=True) for i in range(1, count)]
+    for thread in threads:
+        thread.start()
+    run(0, task)  # here, where signals are delivered
+    for thread in threads:
+        thread.join()
+    return next((result for result in results if result is not None), None)
