@@ -238,7 +238,7 @@ def test_formulas_stay_text(tmp_path, text):
     [
         b"\xef\xbb\xbfloss,step\r\n0.5,0\r\n",
         b"loss,step\r0.5,0",
-        b'"step","loss"\n"0","0.5"\n,\n\n',
+        b'"step","loss"\n"0","0.5"\n,\n \n\n',
         b"\n loss , step \n0.5,0\n",
     ],
 )

@@ -58,7 +58,7 @@ class _Table(RowFile):
 
 def _parse(data: bytes) -> list[list[str]]:
     rows = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""), strict=True)
-    header, *earlier = [row for row in rows if any(row)] or [["step"]]
+    header, *earlier = [row for row in rows if "".join(row).strip()] or [["step"]]
     names = [_text(name.strip()) for name in header]
     if "step" not in names:
         raise ValueError(f"its first line, {','.join(header)[:60]!r}, has no column 'step' between commas")

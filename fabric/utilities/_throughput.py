@@ -86,7 +86,8 @@ class ThroughputMonitor:
                 copies = strategy.world_size if total == "flops" else strategy.data_ranks[1]
                 metrics |= {f"{device}{name}_per_sec": rate, f"{name}_per_sec": rate * copies}
                 if total == "flops" and self.available_flops:
-                    metrics[f"{device}mfu"] = rate / self.available_flops
+                    driven = len(strategy.parallel_devices) // strategy.ranks.local_size  # several under xla_fsdp
+                    metrics[f"{device}mfu"] = rate / self.available_flops / max(1, driven)
         return metrics
 
     def compute_and_log(self, step: int | None = None) -> dict[str, float]:

@@ -18,7 +18,12 @@ RUN = {
 
 # (Lightning's value, ours). Each is on the migration page.
 DIFFERENCES = {
-    "collectives": {"integer mean": (1, pytest.approx(5 / 3)), "first batch": ([0, 3], [0, 1])},
+    "precisions": {"16-mixed": ("torch.bfloat16", "torch.float16")},
+    "collectives": {
+        "integer type": ("torch.int32", "torch.int64"),
+        "integer mean": (1, pytest.approx(5 / 3)),
+        "first batch": ([0, 3], [0, 1]),
+    },
 }
 
 

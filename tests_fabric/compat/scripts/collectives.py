@@ -17,7 +17,7 @@ def talk(fabric, offset):
     fabric.barrier("ready")
     numbers = fabric.setup_dataloaders(DataLoader(range(12), batch_size=2))
     result = {
-        "place": fabric.all_gather([fabric.global_rank, fabric.local_rank, fabric.node_rank, fabric.world_size]),
+        "place": fabric.all_gather(torch.tensor([rank, fabric.local_rank, fabric.node_rank, fabric.world_size])),
         "device": [str(fabric.device), str(fabric.strategy.root_device), fabric.is_global_zero],
         "broadcast": fabric.broadcast({"from": rank, "text": "hello"}, src=2),
         "mean": fabric.all_reduce({"x": x.clone(), "nested": [x + 1]}),
@@ -26,6 +26,7 @@ def talk(fabric, offset):
         "stacked": fabric.all_gather({"x": x}),
         "gradient": source.grad,
         "strategy": [fabric.strategy.broadcast(rank), fabric.strategy.all_reduce(x.clone(), reduce_op="sum")],
+        "integer type": str(fabric.all_gather(rank).dtype),
         "integer mean": fabric.all_reduce(torch.tensor(rank**2)).item(),
         "first batch": next(iter(numbers)).tolist(),
     }

@@ -1,4 +1,4 @@
-"""One process: four precisions, two optimizers, a marked method, raw weights and the helpers."""
+"""One process: five precisions, two optimizers, a marked method, raw weights and the helpers."""
 
 import torch
 from lightning.fabric import Fabric
@@ -22,8 +22,8 @@ class Model(nn.Module):
 
 
 result = {}
-for precision in ("32-true", "64-true", "bf16-mixed", "bf16-true"):
-    fabric = Fabric(accelerator=CPUAccelerator(), devices=1, precision=precision)
+for precision in ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed"):
+    fabric = Fabric(accelerator="cpu", devices=1, precision=precision)
     fabric.seed_everything(0, workers=None)
     with fabric.init_module(empty_init=False):
         model = fabric.setup_module(Model())
@@ -43,8 +43,9 @@ for precision in ("32-true", "64-true", "bf16-mixed", "bf16-true"):
         product = x @ x.T
     facts = [fabric.strategy.precision.precision, str(model.device), isinstance(optimizers[0], torch.optim.SGD)]
     result[precision] = [model(x), model.computed_in, dict(model.module.state_dict()), product, facts]
+result["16-mixed"] = result["16-mixed"][1]
 
-fabric = Fabric(accelerator="cpu")
+fabric = Fabric(accelerator=CPUAccelerator())
 model, twin = Model(), Model()
 torch.save(model.state_dict(), "raw.pt")
 fabric.load_raw("raw.pt", twin)
