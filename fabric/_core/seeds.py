@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ _SEED, _SEED_WORKERS = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+def seed_everything(seed: int | None = None, workers: bool | None = False, verbose: bool = True) -> int:
     """Seed Python, NumPy and torch, on every device, in this process and in ranks that it launches.
 
     Args:
@@ -35,10 +36,12 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     if verbose and seed is None:
         print(f"fabric: no seed was given, so the seed is {given}", file=sys.stderr)
     seed = int(given)
-    os.environ.update({_SEED: str(seed), _SEED_WORKERS: str(int(workers))})
+    os.environ.update({_SEED: str(seed), _SEED_WORKERS: str(int(bool(workers)))})
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    if (xla := sys.modules.get("torch_xla")) and xla._XLAC._xla_runtime_is_initialized():
+        xla.manual_seed(seed)  # a runtime that starts later follows torch's seed
     return seed
 
 
@@ -88,6 +91,8 @@ class PrivateRandom:
         self._inside: list[Any] = []
 
     def __enter__(self) -> None:
+        self._lock = _locks.setdefault(os.getpid(), threading.RLock())
+        self._lock.acquire()
         self._outside = [_get(source) for source in self._sources]
         for number, source in enumerate(self._sources):
             if self._inside:
@@ -99,8 +104,11 @@ class PrivateRandom:
         self._inside = [_get(source) for source in self._sources]
         for source, state in zip(self._sources, self._outside, strict=True):
             _set(source, state)
+        self._lock.release()
 
 
+# XLA's ranks may be threads, which share the global generators. A forked child must not inherit a lock that is held.
+_locks: dict[int, Any] = {}
 _GLOBAL: tuple[Any, ...] = (random, np.random, torch.default_generator)
 
 

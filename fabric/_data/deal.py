@@ -62,8 +62,9 @@ class Deal:
         while turn:
             following = list(itertools.islice(order, self.ranks))
             if self.exact and len(following or turn) < self.ranks:
-                cut = _recut(turn + following, self.ranks)
-                turn, following = cut[: self.ranks], cut[self.ranks :]
+                last = turn + following
+                turn = _recut(last, self.ranks)[: self.ranks]
+                following = list(skip_batches(iter(last), sum(map(len, turn))))  # as a resumed run would find it
             position += sum(map(len, turn))
             if self.rank < len(turn):
                 yield turn[self.rank], position, 0

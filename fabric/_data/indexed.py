@@ -2,36 +2,35 @@
 
 import copy
 import itertools
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Generator, Iterator, Sized
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Sampler, SequentialSampler
 
 from fabric._data import order, workers
 from fabric._data.deal import Deal, Hand, skip_batches
-from fabric._data.layers import layers, tell_epoch
-from fabric._data.source import Item, Source
+from fabric._data.layers import layers
+from fabric._data.source import Item, Reading, Source
 from fabric.errors import CheckpointError, ConfigError, UsageError
 
 
-def splits_itself(loader: DataLoader[Any]) -> bool:
-    """Whether a sampler of the loader gives each rank a share already."""
-    return any(
-        isinstance(layer, DistributedSampler) or (hasattr(layer, "rank") and (_ranks_of(layer) or 1) > 1)
-        for layer in layers(loader.batch_sampler, loader.sampler)
-    )
-
-
-def _ranks_of(layer: Any) -> int | None:
-    return getattr(layer, "num_replicas", None) or getattr(layer, "world_size", None)
+def shares(loader: DataLoader[Any]) -> int | None:
+    """Into how many shares a layer of the loader splits the data already, if one does."""
+    for layer in layers(loader.batch_sampler, loader.sampler):
+        count = getattr(layer, "num_replicas", None) or getattr(layer, "world_size", None)
+        if isinstance(layer, DistributedSampler) or (hasattr(layer, "rank") and isinstance(count, int) and count > 1):
+            return count
+    return None
 
 
 class _Hands:
     """Stands in the loader where its sampler was."""
 
     def __init__(self, source: "IndexedSource", users: Any) -> None:
-        self._source, self._users = source, users
+        # In a reference cycle, persistent workers would be left to the garbage collector, which stalls on them.
+        self._source, self._users = weakref.proxy(source), users
         self.indices: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
@@ -55,31 +54,30 @@ class IndexedSource(Source):
         super().__init__(loader, rank, ranks, seed, index)
         if loader.num_workers and not loader.in_order:
             raise ConfigError("in_order=False gives batches in an order that no position describes. Remove it.")
-        self._batcher: Any = loader.batch_sampler
-        self._custom = loader.batch_size is None and self._batcher is not None
-        self._custom &= type(self._batcher).__iter__ is not BatchSampler.__iter__ if self._custom else False
-        self._sampler: Any = (
-            self._batcher if self._custom else (self._batcher if self._batcher is not None else loader).sampler
-        )
+        slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._outer = outer = getattr(loader, slot)
+        # With batch_size=None a BatchSampler may stand as the sampler, for a data set that takes lists of indices.
+        self._batcher: Any = outer if slot == "batch_sampler" or isinstance(outer, BatchSampler) else None
+        plain = isinstance(outer, BatchSampler) and (loader.batch_size or type(outer).__iter__ is BatchSampler.__iter__)
+        self._custom = self._batcher is not None and not plain
+        self._sampler: Any = outer.sampler if plain else outer
         sampler = self._sampler
         # torch's own sampler takes every N-th index. That is done here instead, where the repeats can be counted.
-        strided = type(sampler).__iter__ is DistributedSampler.__iter__ and (sampler.rank, sampler.num_replicas) == (
-            rank,
-            ranks,
-        )
-        self._split_by_user = splits_itself(loader) and not strided
-        self.per_rank = not strided and (self._split_by_user or not split)
+        strided = type(sampler).__iter__ is DistributedSampler.__iter__ if isinstance(sampler, Sampler) else False
+        strided = strided and (sampler.rank, sampler.num_replicas) == (rank, ranks)
+        split_by_user = shares(loader) is not None and not strided
+        self.per_rank = not strided and (split_by_user or not split)
         self._deal = Deal(0, 1) if self.per_rank else Deal(rank, ranks, exact, strided)
-        if exact and self._split_by_user and ranks > 1:
+        if exact and split_by_user and ranks > 1:
             raise ConfigError(
                 f"exact=True cannot take the repeats out of {type(sampler).__name__}, which splits the data itself. "
                 "Give the loader a sampler of the whole data set."
             )
-        self._hands = _Hands(self, loader.sampler if self._batcher is None else self._batcher)
-        vars(self.loader)["sampler" if self._batcher is None else "batch_sampler"] = self._hands
+        self._hands = vars(self.loader)[slot] = _Hands(self, outer)
         self.reads_ahead = loader.num_workers > 0
-        self._fingerprint: list[int] = []
-        self._datasets = layers(loader.dataset)
+        self._epoch = 0
+        self._open: object = None
+        """The last pass begun, until it ends."""
 
     def _shape(self) -> tuple[int, bool]:
         return (1, False) if self._batcher is None else (self._batcher.batch_size, self._batcher.drop_last)
@@ -92,10 +90,9 @@ class IndexedSource(Source):
         whole.num_samples = whole.total_size = min(count, self._sampler.total_size)
         return whole
 
-    def _chunks(self, epoch: int) -> Iterator[list[Any]]:
-        if self._deal.strided:
-            tell_epoch([self._sampler], epoch)
-        return order.chunks(self._whole_sampler(), self.derive("order", epoch), epoch)
+    def _chunks(self, epoch: int) -> Generator[list[Any], None, None]:
+        self._epoch = epoch
+        return order.chunks(self._whole_sampler(), self._outer, self.derive("order", epoch), epoch)
 
     def summary(self, epoch: int) -> list[str]:
         """What must be the same on all ranks for their shares to fit together."""
@@ -122,61 +119,73 @@ class IndexedSource(Source):
         if not self._custom:
             return deal.sample_steps(count, *self._shape())
         if deal.exact and count % deal.ranks:  # whether the last batches can be cut depends on their sizes
-            return sum(1 for _ in deal.batches(itertools.chain.from_iterable(self._chunks(0)), [], 0))
+            return sum(1 for _ in deal.batches(itertools.chain.from_iterable(self._chunks(self._epoch)), [], 0))
         return -(-count // deal.ranks)
 
-    def _deal_out(self, epoch: int, position: int, saved: dict[str, Any] | None) -> Iterator[Hand]:
+    def read(self, epoch: int, position: int, saved: dict[str, Any]) -> Reading:
+        self.tell_datasets(epoch)
         chunks = self._chunks(epoch)
         first = next(chunks)
-        self._fingerprint = order.fingerprint(first, self._custom)
-        if position and saved and saved["begins"] != self._fingerprint:
+        state = {"begins": order.fingerprint(first, self._custom), "shared_order": not self.per_rank}
+        if position and saved["begins"] != state["begins"]:
+            chunks.close()
             raise CheckpointError(
                 f"The loader cannot go on within epoch {epoch}: its order began {saved['begins']}, and now begins "
-                f"{self._fingerprint}. Either the data has changed, or the sampler keeps state between epochs and needs "
+                f"{state['begins']}. Either the data has changed, or the sampler keeps state between epochs and needs "
                 f"a set_epoch method. To give up the rest of this epoch, call loader.set_epoch({epoch + 1})."
             )
         items, head = itertools.chain(first, itertools.chain.from_iterable(chunks)), first[: self.ranks]
         if self._custom:
-            return self._deal.batches(skip_batches(items, position), head, position)
-        return self._deal.samples(itertools.islice(items, position, None), head, position, *self._shape())
+            hands = self._deal.batches(skip_batches(items, position), head, position)
+        else:
+            hands = self._deal.samples(itertools.islice(items, position, None), head, position, *self._shape())
+        return self._fetch(hands, chunks, epoch, position), state.copy
 
-    def read(self, epoch: int, position: int, saved: dict[str, Any] | None) -> Iterator[Item]:
-        dealt: deque[Hand] = deque()
+    def _indices(self, hands: Iterator[Hand], dealt: deque[Hand], epoch: int) -> Generator[Any, None, None]:
+        """What the loader asks its sampler for. It may run ahead of the batches, so each hand is kept in `dealt`."""
         batched, seeded = self._batcher is not None, self.loader.num_workers > 0
-        hands = self._deal_out(epoch, position, saved)
-
-        def indices() -> Iterator[Any]:
-            for hand in hands:
-                dealt.append(hand)
-                if seeded:
-                    yield workers.Seeded(hand[0], batched, self.derive("batch", epoch, hand[1], self.rank), epoch)
-                else:
-                    yield hand[0] if batched else hand[0][0]
-
-        tell_epoch(self._datasets, epoch)
-        self._hands.indices = indices()
-        self.loader.generator.manual_seed(self.derive("workers", epoch, self.rank))
-        for batch in workers.iterate(self.loader):
-            if dealt:
-                _, position, padding = dealt.popleft()
-                yield batch, position, padding
-            elif self._deal.ranks == 1 and not saved:
-                position += 1
-                yield batch, position, 0
+        news = (epoch, self.derive("data", epoch)) if self._datasets and self.loader.persistent_workers else None
+        for hand in hands:
+            dealt.append(hand)
+            if seeded:
+                yield workers.Seeded(hand[0], batched, self.derive("batch", epoch, hand[1], self.rank), news)
             else:
-                raise UsageError(
-                    f"{type(self.loader).__name__} yields batches that its sampler did not give it, so it cannot be "
-                    "split or resumed. Split it yourself, and pass use_distributed_sampler=False."
-                )
+                yield hand[0] if batched else hand[0][0]
 
-    def state(self) -> dict[str, Any]:
-        return {"begins": self._fingerprint, "shared_order": not self.per_rank}
+    def _fetch(
+        self, hands: Iterator[Hand], chunks: Generator[Any, None, None], epoch: int, start: int
+    ) -> Generator[Item, None, None]:
+        dealt: deque[Hand] = deque()
+        if self._open is not None:
+            self.loader._iterator = None  # or this pass would take the persistent workers from under the other
+        self._hands.indices = indices = self._indices(hands, dealt, epoch)
+        self._open, position = dealt, start
+        self.loader.generator.manual_seed(self.derive("workers", epoch, self.rank))
+        try:
+            for batch in workers.iterate(self.loader):
+                if dealt:
+                    _, position, padding = dealt.popleft()
+                elif self._deal.ranks == 1 and not start:
+                    position, padding = position + 1, 0
+                else:
+                    raise UsageError(
+                        f"{type(self.loader).__name__} yields batches that its sampler did not give it, so it cannot "
+                        "be split, or resumed within an epoch. Split it yourself, with use_distributed_sampler=False."
+                    )
+                yield batch, position, padding
+        finally:
+            indices.close()
+            chunks.close()
+            if self._open is dealt:
+                self._open = None
 
     def check(self, saved: dict[str, Any]) -> None:
         if "begins" not in saved:
             raise CheckpointError("The saved position is that of a stream, but this loader's data set is map-style.")
-        if saved["world_size"] != self.ranks and self._split_by_user:
+        then, now = 1 if saved["shared_order"] else saved["world_size"], self.ranks if self.per_rank else 1
+        if then != now:
             raise CheckpointError(
-                f"{type(self._sampler).__name__} splits the data itself, so a position saved on {saved['world_size']} "
-                f"rank(s) means nothing on {self.ranks}. Resume on as many, or from the end of an epoch."
+                f"The position was saved in {then} order(s), and this loader's ranks follow {now}: with a sampler that "
+                "splits the data itself, or use_distributed_sampler=False, each rank has its own. Resume with the same "
+                "number of ranks and the same set-up, or from the end of an epoch."
             )

@@ -8,6 +8,8 @@ from typing import Any
 from torch.utils.data import Dataset, Sampler
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fabric._core.seeds import PrivateRandom
+
 _INNER = ("sampler", "batch_sampler", "base_sampler", "dataset")
 TOLD = WeakIdKeyDictionary()
 """The last epoch that each layer is known to have had. Loaders may share a data set, so this is not per loader."""
@@ -17,8 +19,7 @@ def layers(*roots: Any) -> list[Any]:
     """The roots and, at any depth, the samplers and data sets that they hold."""
     found: dict[int, Any] = {}
     todo = list(roots)
-    while todo:
-        layer = todo.pop(0)
+    for layer in todo:  # which grows
         if hasattr(layer, "__dict__") and id(layer) not in found:
             found[id(layer)] = layer
             for name, value in vars(layer).items():
@@ -43,6 +44,12 @@ def tell_epoch(found: Iterable[Any], epoch: int) -> None:
     finally:
         for layer, stand_in in stand_ins:
             vars(layer)["set_epoch"] = stand_in
+
+
+def tell_epoch_privately(found: Iterable[Any], epoch: int, seed: int) -> None:
+    """`tell_epoch`, such that what a layer draws is the same in every rank, worker and run."""
+    with PrivateRandom(seed):
+        tell_epoch(found, epoch)
 
 
 def epoch_of(layer: Any) -> int | None:

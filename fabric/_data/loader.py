@@ -2,8 +2,7 @@
 
 import dis
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,29 +10,14 @@ from torch.utils.data import DataLoader
 
 from fabric._core.config import whole_number
 from fabric._core.sites import warn
+from fabric._data.cursor import Cursor, Pass
 from fabric._data.layers import TOLD, Overheard, epoch_of, layers
 from fabric._data.source import Item, Source
 from fabric.errors import CheckpointError
 
 Send = Callable[[Any], Callable[[], Any]]
 _FOR_ITER = dis.opmap["FOR_ITER"]
-
-
-@dataclass
-class _Cursor:
-    """A place in the data: where a pass is to begin, or how far one has come."""
-
-    epoch: int
-    position: int = 0
-    saved: dict[str, Any] | None = None
-    origin: "_Cursor | None" = None
-    """Where the pass began. None until one does."""
-    taken: int = 0
-    live: bool = False
-    peeked: bool = False
-    backwards: int = 0
-    following: int | None = None
-    """The next epoch, if the user named it during this pass."""
+_REPLACED = ("sampler", "batch_sampler", "generator", "worker_init_fn", "persistent_workers")
 
 
 class FabricLoader:
@@ -48,17 +32,20 @@ class FabricLoader:
     _source: Source
     _send: Send | None
     _backwards: Callable[[], int]
+    _at: Cursor
+    _peeked: bool
+    _warned: bool
+    _datasets: list[Any]
 
     def __init__(self, users: DataLoader[Any], source: Source, send: Send | None, backwards: Callable[[], int]) -> None:
         """`backwards` counts backward passes, by which a look at one batch is told from training on it."""
         samplers, datasets = layers(users.batch_sampler, users.sampler), layers(users.dataset)
         vars(self).update(_users=users, _source=source, _send=send, _backwards=backwards, padding=0)
-        vars(self).update(_at=None, _warned=False, _datasets=[])
-        self._at = _Cursor(max((epoch_of(layer) or 0 for layer in (*samplers, *datasets)), default=0))
-        self._warned = False
         # A data set gets no stand-in for set_epoch, since it is copied and hashed. Its `epoch` is watched instead.
-        self._datasets = [layer for layer in datasets if epoch_of(layer) is not None]
+        watched = [layer for layer in datasets if epoch_of(layer) is not None]
+        vars(self).update(_at=Cursor(0), _peeked=False, _warned=False, _datasets=watched)
         self._hear_datasets()
+        self._at = Cursor(max((epoch_of(layer) or 0 for layer in (*samplers, *datasets)), default=0))
         for layer in samplers:
             if hasattr(type(layer), "set_epoch") and not any(layer is dataset for dataset in datasets):
                 Overheard.on(layer).loaders.add(self)
@@ -72,10 +59,11 @@ class FabricLoader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position that was loaded for this very epoch is kept."""
         epoch = whole_number("epoch", epoch, least=0)
-        if self._at.live:
+        if isinstance(self._at, Pass) and self._at.live:
             self._at.following = epoch
-        elif self._at.origin is not None or self._at.epoch != epoch:
-            self._at = _Cursor(epoch)
+        else:
+            start = self._at.start()
+            self._at = start if start.epoch == epoch else Cursor(epoch)
 
     def _hear_datasets(self) -> None:
         for layer in self._datasets:
@@ -92,38 +80,37 @@ class FabricLoader:
         caller = sys._getframe(1)
         in_loop = caller.f_code.co_code[caller.f_lasti] == _FOR_ITER
         del caller
-        before = self._at
-        start = self._start(before)
-        at = _Cursor(start.epoch, start.position, None, start, live=True, backwards=self._backwards())
-        items = self._source.read(start.epoch, start.position, start.saved)
+        before, source, fields = self._at, self._source, vars(self)
+        start = before.start()
+        items, state = source.read(start.epoch, start.position, start.state())
+        known: dict[str, Any] = {"in_loop": in_loop, "after_peek": self._peeked, "backwards": self._backwards()}
+        at = Pass(start.epoch, start.position, state, origin=start, **known)
         try:
             for batch, at.position, padding in items if self._send is None else self._sent(items, self._send):
                 at.taken += 1
-                self.__dict__.update(_at=at, padding=padding)
+                fields["_at"], fields["_peeked"], fields["padding"] = at, False, padding
                 if padding and not torch.is_grad_enabled():
                     self._warn_of_repeats()
                 yield batch
-        except GeneratorExit:
-            if self._at is at and at.taken == 1 and (before.live or (not in_loop and self._was_peek(at))):
-                start.peeked, self._at = True, before if before.live else start
-            raise
+            self._at = at.after()
         finally:
-            at.live = False
-        self._at = _Cursor(at.epoch + 1 if at.following is None else at.following)
+            items.close()
+            at.live, at.trained = False, at.backwards != self._backwards()
+            left = self._at is at
+            if left:
+                self._peeked = at.taken == 1 and not at.trained
+            # After a `break` at the first batch the position stays, to be saved. The next pass takes it for a peek.
+            if at.interrupted(before) or (left and not in_loop and at.is_lone_peek()):
+                self._at = before
+                source.tell_datasets(before.epoch)
 
-    def _was_peek(self, at: _Cursor) -> bool:
-        """Whether a pass only looked at one batch. Of several in a row, the first alone is undone."""
-        return at.taken == 1 and at.backwards == self._backwards() and at.origin is not None and not at.origin.peeked
-
-    def _start(self, at: _Cursor) -> _Cursor:
-        if at.origin is None:
-            return at
-        if at.following is None and self._was_peek(at):
-            at.origin.peeked = not at.live
-            return at.origin
-        return _Cursor(
-            at.epoch + 1 if at.following is None else at.following, peeked=at.taken == 1 and at.origin.peeked
-        )
+    def _in_step(self, in_step: Callable[[Iterable[Any]], Iterator[Any]]) -> Iterator[Any]:
+        """A pass for `Fabric.in_step`, which ends the epoch on the ranks that had batches left, too."""
+        self._hear_datasets()
+        epoch = self._at.start().epoch
+        yield from in_step(self)
+        if self._at.epoch <= epoch:
+            self._at = Cursor(epoch + 1)
 
     def _sent(self, items: Iterator[Item], send: Send) -> Iterator[Item]:
         """Copy batches to the device, one step ahead where taking a batch early changes nothing."""
@@ -148,30 +135,31 @@ class FabricLoader:
         """The epoch, and the position in it in global samples."""
         self._hear_datasets()
         at, source = self._at, self._source
-        within = (at.saved or source.state()) if at.position else {}
+        within = at.state() if at.position else {}
         place = {"epoch": at.epoch, "position": at.position, "seed": source.seed, "index": source.index}
         return {**within, **place, "world_size": source.ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next pass go on from where `state_dict` was called."""
         source = self._source
-        if not isinstance(state, dict) or not {"epoch", "position", "seed", "index"} <= state.keys():
+        if not isinstance(state, dict) or not {"epoch", "position", "seed", "index", "world_size"} <= state.keys():
             raise CheckpointError(f"This is not the state of a set-up loader: {str(state)[:200]}")
-        if source.per_rank and state["world_size"] == source.ranks and "ranks" in state:
-            state = state["ranks"][source.rank]
+        if "ranks" in state:
+            same = source.per_rank and state["world_size"] == source.ranks
+            state = state["ranks"][source.rank] if same else max(state["ranks"], key=lambda own: own["position"])
+        at = Cursor(*(whole_number(name, state[name], least=0) for name in ("epoch", "position")), dict(state).copy)
         if state["position"]:
             source.check(state)
         # At a new epoch on new ranks, a stream that relies on each rank's own seed must keep it.
         if state["position"] or not source.per_rank or state["world_size"] == source.ranks:
             source.seed, source.index = state["seed"], state["index"]
         self._hear_datasets()
-        self._at = _Cursor(state["epoch"], state["position"], {key: state[key] for key in state if key != "ranks"})
+        self._at, self._peeked = at, False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):
             raise AttributeError(name)
-        replaced = name in ("sampler", "batch_sampler", "generator", "worker_init_fn", "persistent_workers")
-        return getattr(self._users if replaced else self._source.loader, name)
+        return getattr(self._users if name in _REPLACED else self._source.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):

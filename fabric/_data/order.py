@@ -1,23 +1,38 @@
 """An epoch's global order: the user's sampler, run on randomness that nothing else can touch."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import data
 
 from fabric._core.seeds import GENERATORS, PrivateRandom
 from fabric._data.layers import layers, tell_epoch
 
 _CHUNK = 4096
+_TORCHS = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def chunks(sampler: Iterable[Any], seed: int, epoch: int) -> Iterator[list[Any]]:
-    """The sampler's items for an epoch, a few thousand at a time, for it may be endless."""
-    found = [layer for layer in layers(sampler) if not isinstance(layer, torch.utils.data.Dataset)]
+def chunks(sampler: Any, outer: Any, seed: int, epoch: int) -> Generator[list[Any], None, None]:
+    """The sampler's items for an epoch, a few thousand at a time, for it may be endless. `outer` may hold it."""
+    if type(sampler) not in _TORCHS or hasattr(outer, "set_epoch"):
+        yield from _chunks_of_any(sampler, layers(outer, sampler), seed, epoch)
+        return
+    sampler = copy.copy(sampler)  # these draw on their generator alone, so no global state need be swapped
+    sampler.generator = torch.Generator().manual_seed(seed)
+    items = iter(sampler)
+    while len(chunk := list(itertools.islice(items, _CHUNK))) == _CHUNK:
+        yield chunk
+    yield chunk
+
+
+def _chunks_of_any(sampler: Iterable[Any], found: list[Any], seed: int, epoch: int) -> Iterator[list[Any]]:
+    found = [layer for layer in found if not isinstance(layer, data.Dataset)]
     generators = {
         id(value): value for layer in found for value in vars(layer).values() if isinstance(value, GENERATORS)
     }

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fabric._core.sites import warn
-from fabric._data.indexed import IndexedSource
+from fabric._data.indexed import IndexedSource, shares
 from fabric._data.layers import layers
 from fabric._data.loader import FabricLoader
 from fabric._data.stream import StreamSource
@@ -42,8 +42,13 @@ def set_up_loader(
     rank, ranks = strategy.data_ranks
     if is_stream and split and not split_stream and ranks > 1:
         warn(
-            f"{type(loader.dataset).__name__} is a stream, so every rank may read the same data. Pass split_stream=True "
-            "to deal its batches out, or use_distributed_sampler=False if it splits itself."
+            f"{type(loader.dataset).__name__} is a stream, so every rank may read the same data. Pass "
+            "split_stream=True to deal its batches out, or use_distributed_sampler=False if it splits itself."
+        )
+    if 1 < comm.size != ranks and shares(loader) == comm.size:
+        raise ConfigError(
+            f"The loader's sampler splits the data among all {comm.size} ranks, but those of a tensor-parallel group "
+            "need the same batches. Give the loader a sampler of the whole data set."
         )
     generators = [
         getattr(layer, "generator", None) for layer in (loader, *layers(loader.batch_sampler, loader.sampler))
@@ -66,8 +71,9 @@ def set_up_loader(
             _check_same_order(source, strategy, result.epoch)
         if exact and strategy.shards_model and (not isinstance(source, IndexedSource) or source.is_uneven()):
             raise ConfigError(
-                f"With exact=True some ranks would end a step early here, and under {strategy.name} the others' forward "
-                "would wait for them. Use a larger batch, or drop exact=True and leave out the last loader.padding rows."
+                f"With exact=True some ranks would end a step early here, and under {strategy.name} the others' "
+                "forward would wait for them. Use a larger batch, or drop exact=True and leave out the last "
+                "loader.padding rows."
             )
     return result
 

@@ -8,32 +8,34 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from fabric._core.seeds import seed_host
-from fabric._data.layers import layers, tell_epoch
+from fabric._data.layers import layers, tell_epoch_privately
 from fabric._launch.signals import STOP_SIGNALS, outlive_stop_signals
 
 
 class Seeded(list[Any]):
     """A batch's indices, which seed the worker that unpickles them. So the data set needs no wrapper."""
 
-    def __init__(self, indices: Any, batched: bool, seed: int, epoch: int) -> None:
+    def __init__(self, indices: Any, batched: bool, seed: int, news: tuple[int, int] | None) -> None:
+        """`news` is for persistent workers: the epoch, and the seed under which their data sets are to hear it."""
         super().__init__(indices)
-        self._arguments = indices if batched else indices[0], seed, epoch
+        self._arguments = indices if batched else indices[0], seed, news
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _arrive, self._arguments
 
 
-def _arrive(indices: Any, seed: int, epoch: int) -> Any:
+def _arrive(indices: Any, seed: int, news: tuple[int, int] | None) -> Any:
     if get_worker_info() is not None:
-        _tell_worker(epoch)
+        if news is not None:
+            _tell_worker(*news)
         seed_host(seed)
     return indices
 
 
 @functools.lru_cache(maxsize=1)
-def _tell_worker(epoch: int) -> None:
+def _tell_worker(epoch: int, seed: int) -> None:
     """A persistent worker's copy of the data set is from an earlier epoch."""
-    tell_epoch(layers(getattr(get_worker_info(), "dataset", None)), epoch)
+    tell_epoch_privately(layers(getattr(get_worker_info(), "dataset", None)), epoch, seed)
 
 
 class WorkerStart:

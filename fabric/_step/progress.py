@@ -19,13 +19,20 @@ def capture(step: Step, ledger: Ledger) -> tuple[dict[str, Any], dict[str, Any]]
             "Gradients that accumulate_unsharded holds back cannot be saved. Save after an optimizer step."
         )
     if step.backwards > ledger.stepped_at if step.plain else ledger.pending:
-        differ = bool(ledger.unreduced) or step.strategy.replicas_differ
+        strategy = step.strategy
+        differ = bool(ledger.unreduced) or strategy.replicas_differ
         common["gradients"], own["gradients"] = {}, {}
         for index, parameter in enumerate(ledger.update.parameters()):
-            if parameter.grad is not None:
-                part = own if differ and not shards.is_sharded(parameter) else common
-                part["gradients"][index] = parameter.grad.detach()
+            if parameter.grad is None:
+                continue
+            gradient: Any = parameter.grad.detach()
+            # FSDP has reduced what it shards. Tensor parallelism alone leaves out the other data-parallel ranks.
+            if differ and not (shards.is_sharded(gradient) and gradient.device_mesh.size() == strategy.world_size):
+                own["gradients"][index] = shards.whole(gradient)
+            else:
+                common["gradients"][index] = gradient
         own.update(scale=ledger.scale, unit=ledger.unit, total=ledger.total, differ=differ)
+        common["data_ranks"] = strategy.data_ranks[1]
     return common, own
 
 
@@ -42,14 +49,16 @@ def restore(step: Step, ledger: Ledger, common: dict[str, Any] | None, ranks: li
     ledger.forget(step.backwards)
     if common is None or "gradients" not in common:
         return
-    own = ranks[strategy.global_rank] if same_ranks and not strategy.shards_model else _averaged(ranks)
+    alike = same_ranks and (common["strategy"], common["data_ranks"]) == (strategy.name, strategy.data_ranks[1])
+    own = ranks[strategy.global_rank] if alike else _averaged(ranks)
     for index, saved in (common["gradients"] | own["gradients"]).items():
         parameter = parameters[index]
         placed = shards.shard_like(saved, parameter) if shards.is_sharded(parameter) else shards.read(saved)
         parameter.grad = placed.to(parameter.dtype) if shards.is_sharded(placed) else placed.to(parameter)
     if own["unit"] is not None:
         step.use_weights()
-        ledger.unit, ledger.total = (step.as_weight(own[name]) for name in ("unit", "total"))
+        widened = common["data_ranks"] / strategy.data_ranks[1]  # fewer ranks each stand for more of the weight
+        ledger.unit, ledger.total = (step.as_weight(own[name] * widened) for name in ("unit", "total"))
     ledger.scale, ledger.stepped_at = own["scale"], -1
     ledger.pending, ledger.final, ledger.judged = True, False, False
     if own["differ"]:
