@@ -1,4 +1,7 @@
-"""Real jobs for the tests of launching: started in a folder of their own, and known by it."""
+"""Real jobs for the tests of launching: started in a folder of their own, and known by it.
+
+A pytest plugin whose asserts explain themselves (PYTEST_DONT_REWRITE).
+"""
 
 import contextlib
 import os

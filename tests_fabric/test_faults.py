@@ -10,6 +10,7 @@ import pytest
 
 from tests_fabric.processes import PYTHON, RUN, SCRIPTS, SLACK
 
+pytest_plugins = ["tests_fabric.processes"]
 WAYS = {"run": ([*RUN, "--devices", 2], "ddp"), "launch": (PYTHON, "ddp")}
 WAYS |= {"fork": (PYTHON, "ddp_fork"), "spawn": (PYTHON, "ddp_spawn")}
 CAUSES = {

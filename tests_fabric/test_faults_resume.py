@@ -14,6 +14,7 @@ from tests_fabric.harness import assert_same, jobs
 from tests_fabric.processes import PYTHON, RUN, SCRIPTS
 from tests_fabric.scripts import train
 
+pytest_plugins = ["tests_fabric.processes"]
 TRAIN = SCRIPTS / "train.py"
 
 

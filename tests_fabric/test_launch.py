@@ -8,6 +8,7 @@ import pytest
 
 from tests_fabric.processes import PYTHON, RUN, SCRIPTS, TORCHRUN, closed_port
 
+pytest_plugins = ["tests_fabric.processes"]
 SUM = """
 import sys
 import torch

@@ -9,6 +9,7 @@ import pytest
 
 from tests_fabric.processes import PYTHON, RUN, closed_port
 
+pytest_plugins = ["tests_fabric.processes"]
 DOCTOR = [*PYTHON, "-m", "fabric", "doctor"]
 ECHO = """
 import json, os, sys

@@ -13,6 +13,8 @@ from fabric import Fabric
 from fabric.errors import ConfigError, LaunchError, RankFailedError, UsageError
 from tests_fabric.processes import PYTHON
 
+pytest_plugins = ["tests_fabric.processes"]
+
 
 def forked(devices=2):
     return Fabric(accelerator="cpu", strategy="ddp_fork", devices=devices)

@@ -17,6 +17,7 @@ from fabric.strategies import DDPStrategy
 from tests_fabric.harness import GLOO, JOBS, Job, jobs, lm_loss, tiny_lm, token_batches
 from tests_fabric.processes import PYTHON, RUN, SLACK, until
 
+pytest_plugins = ["tests_fabric.processes"]
 TRANSPORTS = ["ddp3", "ddp3-gloo"]
 LONG_ENOUGH = 4  # seconds, after which a waiting rank has asked about the others several times
 
@@ -104,6 +105,20 @@ def test_a_rank_that_returns_early(job, early):
     calls = calls_named(job, scenario)
     assert calls.pop(early) == ("finished", "fabric.barrier()")
     assert {call for call, _ in calls} in ({"backward"}, {"forward"})
+
+
+@jobs(TRANSPORTS)
+def test_a_first_rank_that_returned_long_ago_is_still_named(job, monkeypatch):
+    def scenario(fabric):
+        if fabric.global_rank:
+            time.sleep(2)
+            fabric.barrier()
+
+    monkeypatch.setattr("fabric._comm.watch._LINGER", 0)  # so its store has gone by then
+    with pytest.raises(RuntimeError) as caught:
+        _WithoutGather(job.strategy, job.ranks, env=job.env).run(scenario)
+    told = f"{caught.value} {caught.value.__cause__}"
+    assert "Rank(s) [0] ended without an error" in told and "test_out_of_step.py:" in told
 
 
 class _WithoutGather(Job):

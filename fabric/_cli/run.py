@@ -42,7 +42,8 @@ class _Run(click.Command):
 
 def _take_options(args: list[str]) -> tuple[list[str], list[str]]:
     """Lightning's habit: `fabric run train.py --devices 2`."""
-    ours, theirs, words = [], [], iter(args)
+    theirs: list[str] = []
+    ours, words = [], iter(args)
     for word in words:
         if word == "--":
             theirs += words

@@ -64,7 +64,8 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
         )
     store = dist.PrefixStore("fabric", dist.distributed_c10d._get_default_store())
     # The watch has a connection of its own, since the main thread may block on this one.
-    watch = Watch(store.clone() if size > 1 else None, rank, size, timeout.total_seconds(), eager=device.type == "cpu")
+    own = store.clone() if size > 1 else None  # type: ignore[attr-defined]
+    watch = Watch(own, rank, size, timeout.total_seconds(), eager=device.type == "cpu")
     transport: Transport = C10dTransport(dist.group.WORLD, store, watch)
     if size > 1:
         _divide_threads(transport, cluster)

@@ -54,11 +54,11 @@ def detect(env: Mapping[str, str] = os.environ) -> Cluster | None:
     if "RANK" in env and "WORLD_SIZE" in env:
         return _torchrun(env)
     if "HOROVOD_RANK" in env:
-        names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
+        names = ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"]
         ranks = Ranks(*(number_in(env, f"HOROVOD_{name}") for name in names))
         return _meet("horovodrun", ranks, env, env.get("HOROVOD_GLOO_RENDEZVOUS_PORT", ""))
     if "OMPI_COMM_WORLD_RANK" in env:
-        names = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+        names = ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"]
         rank, size, local_rank, local_size = (number_in(env, f"OMPI_COMM_WORLD_{name}") for name in names)
         # OMPI_COMM_WORLD_NODE_RANK is not the node's index, so that is worked out from an even placement.
         ranks = Ranks(rank, size, local_rank, local_size, rank // local_size, -(-size // local_size))

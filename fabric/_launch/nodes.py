@@ -23,7 +23,7 @@ class Nodes:
     def __init__(self, address: str, port: int, node_rank: int, num_nodes: int, options: str) -> None:
         """`options` are those that must be equal on all machines."""
         self._rank, self._size = node_rank, num_nodes
-        self._store = open_store(address, port, node_rank == 0, False, timedelta(seconds=join_timeout()))
+        self._store = open_store(address, port, node_rank == 0, False, timedelta(seconds=2 * SILENCE))
         self._join(options)
         self._attempt = 0
         self._outcomes: list[Failure | None] = []
@@ -77,10 +77,13 @@ class Nodes:
             self._lost = _lost(0)
         return self._lost or (self._failure[1] if self._failure and self._failure[0] == self._attempt else None)
 
-    def conclude(self, outcome: Failure | None) -> Failure | None:
-        """Wait until the attempt has ended on every machine, and return its first failure."""
+    def conclude(self, outcome: Failure | None, heard: list[int]) -> Failure | None:
+        """Wait until the attempt has ended on every machine, or `heard` gains a signal. Return the first failure."""
         self._outcomes.append(outcome)
+        earlier = len(heard)
         while len(self._verdicts) == self._attempt:
+            if len(heard) > earlier:
+                return Failure.of_signal(heard[-1])
             if self.failure() and self._lost and len(self._verdicts) == self._attempt:
                 return outcome if outcome and outcome.lasting else self._lost
             time.sleep(0.05)

@@ -47,7 +47,7 @@ def run(
             workers = [worker.start(target, cluster, env) for cluster in clusters]
             failure = supervise(workers, lambda: heard, grace_period, nodes.failure if nodes else lambda: None)
             if nodes:
-                failure = nodes.conclude(failure)
+                failure = nodes.conclude(failure, heard)
             if failure is None or failure.lasting or heard or attempt == max_restarts:
                 return failure
             attempt += 1

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import multiprocessing
 import os
 import signal
 import socket
@@ -170,4 +171,6 @@ class _Parent:
             if failure:
                 ending.flush()
                 worker.announce(failure)
+                for child in multiprocessing.active_children():
+                    child.terminate()
                 os._exit(failure.status)

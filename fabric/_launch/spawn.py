@@ -59,12 +59,12 @@ def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: 
             raise KeyboardInterrupt(failure.summary)
         announce(failure)
         sys.exit(failure.status)
-    error: BaseException = RankFailedError(failure.summary)
-    with contextlib.suppress(Exception):  # not every exception survives pickling
+    account = RankFailedError(f"{failure.summary}\n\n{failure.details}".strip())
+    try:
         error = pickle.loads(next(w.payload for w in workers if w.failure and w.failure.when == failure.when))
-    if failure.details or not isinstance(error, RankFailedError):
-        raise error from RankFailedError(f"{failure.summary}\n\n{failure.details}".strip())
-    raise error
+    except Exception:  # the rank was killed, or its exception does not survive pickling
+        raise account from None
+    raise error from account
 
 
 def _pickled(task: Callable[[], Any]) -> bytes:

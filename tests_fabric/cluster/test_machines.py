@@ -3,12 +3,15 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 
 from tests_fabric.processes import PYTHON, RUN, SCRIPTS, SLACK, TORCHRUN
 from tests_fabric.test_faults_resume import TRAIN, assert_undisturbed
 from tests_fabric.test_launch import summing
+
+pytest_plugins = ["tests_fabric.processes"]
 
 
 def run_on(place, machines, node, *words, **env):
@@ -105,3 +108,15 @@ def test_a_machine_joins_an_elastic_torchrun_job_which_resumes_on_more_ranks(pla
     (place.folder / "slowly").unlink()
     assert re.search(r"resumed from \d.*done on 2 ranks", first.succeeds(), re.S)
     second.succeeds()
+
+
+def test_a_machine_that_has_finished_and_waits_for_the_other_obeys_a_signal(place, machines):
+    script = place.write(
+        "waits.py", "import os, time\nprint('pid', os.getpid())\ntime.sleep(1000 * int(os.environ['RANK']))"
+    )
+    first, _ = (run_on(place, machines, node, script) for node in (0, 1))
+    pid = int(re.search(r"pid (\d+)", first.says("pid").output)[1])
+    first.until(lambda: pid not in place.pids())
+    time.sleep(1)
+    os.kill(first.pid, signal.SIGINT)
+    assert "stopped by SIGINT" in first.fails(10 * SLACK)

@@ -9,6 +9,7 @@ from tests_fabric.processes import PYTHON, ROOT, until
 from tests_fabric.test_faults_resume import TRAIN, assert_undisturbed
 from tests_fabric.test_launch import assert_summed, summing
 
+pytest_plugins = ["tests_fabric.processes"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
 
 
