@@ -180,6 +180,30 @@ def test_nested_inputs_and_outputs_are_cast():
     assert torch.get_default_dtype() == torch.float32
 
 
+def test_a_method_that_only_stores_a_tensor_gets_all_its_bits():
+    class Keeper(nn.Module):
+        def keep(self, values):
+            self.kept = values
+            return values
+
+    model, values = (
+        Fabric(accelerator="cpu", precision="bf16-mixed").setup(Keeper()),
+        torch.rand(3, dtype=torch.float64),
+    )
+    assert model.keep(values) is model.kept is values
+
+
+def test_a_model_can_go_on_to_another_fabric():
+    model = nn.Linear(1, 1)
+    optimizer, kept = torch.optim.SGD(model.parameters()), []
+    for precision in ("16-mixed", "32-true", "16-mixed"):
+        fabric = Fabric(accelerator="cpu", precision=precision)
+        kept.append((fabric, *fabric.setup(model, optimizer)))
+        optimizer.zero_grad()
+        fabric.backward(kept[-1][1](torch.ones(1)).sum() / 4)
+        assert fabric.clip_gradients(*kept[-1][1:], max_norm=0, norm_type=1) == 0.5
+
+
 def _gpt2():
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

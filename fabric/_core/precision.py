@@ -57,9 +57,9 @@ class Precision:
         """Cast floating-point tensors to the dtype that `forward` computes in."""
         return _cast(data, self.dtype) if self.casts else data
 
-    def convert_output(self, data: Any) -> Any:
-        """Cast floating-point tensors to torch's default dtype."""
-        return _cast(data, torch.get_default_dtype()) if self.casts else data
+    def convert_output(self, data: Any, only: torch.dtype | None = None) -> Any:
+        """Cast floating-point tensors, or `only` those of one dtype, to torch's default dtype."""
+        return _cast(data, torch.get_default_dtype(), only) if self.casts else data
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         """New tensors get the dtype of a true precision."""
@@ -70,10 +70,11 @@ class Precision:
         return torch.autocast(device_type, self.dtype) if self.mixed else self.tensor_init_context()
 
 
-def _cast(data: Any, dtype: torch.dtype) -> Any:
+def _cast(data: Any, dtype: torch.dtype, only: torch.dtype | None = None) -> Any:
     def cast(tensor: torch.Tensor) -> torch.Tensor:
         # A method that hands out a parameter must hand out the live one.
-        return tensor.to(dtype) if tensor.is_floating_point() and not isinstance(tensor, nn.Parameter) else tensor
+        chosen = tensor.is_floating_point() if only is None else tensor.dtype == only
+        return tensor.to(dtype) if chosen and not isinstance(tensor, nn.Parameter) else tensor
 
     return map_tensors(cast, data)
 

@@ -78,15 +78,17 @@ class FabricModule(nn.Module):
             )
         self._fabric_marked.add(name)
 
-    def _fabric_run(self, function: Callable[..., Any], args: Any, kwargs: Any, check: bool = True) -> Any:
+    def _fabric_run(self, function: Callable[..., Any], args: Any, kwargs: Any, marked: bool = True) -> Any:
         spread, precision = self._fabric_spread, self._fabric_precision
-        if spread.empty and check:
+        if spread.empty and marked:
             torch.compiler.disable(check_filled)(self.module)
             spread.empty = False
-        args, kwargs = precision.convert_input((args, kwargs))
+        # An unmarked method may just store what it is given, and autocast needs no help.
+        if marked or not precision.mixed:
+            args, kwargs = precision.convert_input((args, kwargs))
         with precision.forward_context(self._fabric_device.type):
             output = function(*args, **kwargs)
-        return precision.convert_output(output)
+        return precision.convert_output(output, None if marked else precision.dtype)
 
     def _fabric_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         spread = self._fabric_spread
@@ -103,7 +105,9 @@ class FabricModule(nn.Module):
             if name in self._fabric_marked:
                 return self._fabric_run(spread.training_call(method), args, kwargs)
             computes = any(isinstance(leaf, Tensor) for _, leaf in tree.leaves((args, kwargs)))
-            output = self._fabric_run(spread.other_call(method) if computes else method, args, kwargs, computes)
+            output = self._fabric_run(spread.other_call(method) if computes else method, args, kwargs, marked=False)
+            if spread.empty and computes:
+                check_filled(self.module)
             for _, leaf in tree.leaves(output) if spread.shared and torch.is_grad_enabled() else ():
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                     leaf.register_hook(refuse)
