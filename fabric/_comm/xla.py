@@ -13,6 +13,7 @@ from fabric._comm.c10d import Messages
 from fabric._comm.transport import Transport
 from fabric._comm.watch import Watch
 from fabric.accelerators import XLAAccelerator
+from fabric.accelerators._xla import device_kind
 
 _WITHIN_A_STEP = ("backward", "optimizer.step")
 
@@ -66,8 +67,12 @@ class XLATransport(Transport):
 
         if not tensor.numel():
             return tensor
-        narrow = tensor.element_size() < 4 and not tensor.is_floating_point()
-        result = xm.all_reduce("mul" if op == "product" else op, (tensor.int() if narrow else tensor).reshape(-1))
+        flat = tensor.reshape(-1)
+        if tensor.element_size() < 4 and not tensor.is_floating_point():
+            flat = flat.int()
+        elif tensor.dtype == torch.bfloat16 and device_kind() == "CPU":  # whose runtime cannot reduce it
+            flat = flat.float()
+        result = xm.all_reduce("mul" if op == "product" else op, flat)
         self._recorded_at = self._accelerator.cuts
         if self._watch.name not in _WITHIN_A_STEP:
             self.issue()

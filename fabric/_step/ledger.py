@@ -114,4 +114,5 @@ class Ledger:
         if not parts:
             return None
         probes = heapq.nsmallest(8, filter(Tensor.numel, parts), key=Tensor.numel) or parts[:1]
-        return torch.stack([probe.any().to(probes[0].device) for probe in probes]).any()
+        # Not `any`: across SPMD shards of floats, that crashes XLA's CPU runtime.
+        return torch.stack([size.to(probes[0].device) for size in torch._foreach_norm(probes, 1)]).sum() != 0

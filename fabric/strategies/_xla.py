@@ -19,7 +19,7 @@ from fabric._comm.watch import Watch
 from fabric._comm.xla import XLATransport
 from fabric._core.config import choose, refuse_arguments
 from fabric._core.precision import Precision
-from fabric._core.ranks import Ranks
+from fabric._core.ranks import REPLICA_THREAD, Ranks
 from fabric._launch import ending, network, spawn
 from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, detect
 from fabric._launch.script import is_interactive
@@ -170,16 +170,14 @@ def _run_replicas(task: Callable[[], T]) -> T | None:
         try:
             _replica.device, _replica.shares_process = torch_xla.device(index), count > 1
             rank, local = runtime.global_ordinal(), (runtime.local_ordinal(), runtime.local_device_count())
-            threading.current_thread().name = f"fabric-replica-{rank}"
+            threading.current_thread().name = f"{REPLICA_THREAD}{rank}"
             ranks = Ranks(rank, runtime.world_size(), *local, runtime.host_index(), len(hosts))
             _replica.cluster = Cluster(LAUNCH, ranks, address, port)
             results.append(task())
             _replica.channel.settle()
-        except SystemExit as exit:
-            if exit.code:
-                ending.die(exit)
         except BaseException as error:
-            ending.die(error)
+            if not isinstance(error, SystemExit) or error.code:
+                ending.die(error)  # the other threads may be waiting for this one, where nothing can reach them
         torch_xla.sync(wait=True)  # the process must not end before its part of the last collective
         _replica.channel.watch.close(serves_store=ranks.node_rank == ranks.local_rank == 0)
 

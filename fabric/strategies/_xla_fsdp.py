@@ -106,7 +106,7 @@ class XLAFSDPStrategy(Strategy):
         if not _is_cut(tensor):
             return None
         found = {}
-        for shard in xs.wrap_as_sharded_tensor(tensor).local_shards:
+        for shard in xs.XLAShardedTensor(tensor).local_shards:
             if (values := shard.unpadded_data).numel():
                 found[tuple(span.start for span in shard.indices), tuple(values.shape)] = values.contiguous()
         return list(found.items())
@@ -141,7 +141,7 @@ def _shard(tensor: Tensor) -> None:
 
     if tensor.dim() and tensor.numel() and not _is_cut(tensor):
         longest = tensor.shape.index(max(tensor.shape))
-        xs.mark_sharding(tensor, xs.get_global_mesh(), [0 if axis == longest else None for axis in range(tensor.dim())])
+        xs.mark_sharding(tensor, xs.get_global_mesh(), tuple(0 if i == longest else None for i in range(tensor.dim())))
 
 
 def _split_input(module: nn.Module, args: Any, kwargs: Any) -> None:

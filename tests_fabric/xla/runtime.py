@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch_xla
 import torch_xla.core.xla_model as xm
-import torch_xla.distributed.spmd  # noqa: F401  (so that no fork has to import it)
+import torch_xla.distributed.spmd
 
 from fabric import Fabric
 from fabric._launch import spawn
