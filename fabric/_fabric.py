@@ -231,7 +231,13 @@ class Fabric:
             self._setup.check_optimizer(optimizer)
         self._setup.check_module(module)
         model = self._setup.module(module, move_to_device)
-        rest = [*map(self._setup_optimizer, optimizers), *([] if scheduler is None else [scheduler])]
+        is_lightning_module = hasattr(model.module, "_fabric")  # it has hooks, and logs through these attributes
+        if is_lightning_module and model.module not in self._callbacks:
+            self._callbacks.append(model.module)
+        rest = [self._setup_optimizer(optimizer) for optimizer in optimizers]
+        if is_lightning_module:
+            model.module._fabric, model.module._fabric_optimizers = self, list(rest)
+        rest += [] if scheduler is None else [scheduler]
         self.call("on_after_setup", fabric=self, module=model)
         return (model, *rest) if rest else model
 
