@@ -1,5 +1,7 @@
 """Saving while the loop goes on: copy the state into buffers that are kept, and write those from a thread."""
 
+import concurrent.futures.thread  # noqa: F401  (see `start`)
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -31,31 +33,22 @@ class Background:
 
     def __init__(self, pinned: bool) -> None:
         self._pinned = pinned
-        self._buffers: list[Tensor] = []
+        self._buffers: dict[Any, list[Tensor]] = {}
         self._save: _Save | None = None
         self._used = False
 
     def snapshot(self, state: Any) -> Any:
         """A copy on the CPU. Touching new memory costs more than the copy, so the last one's is used again."""
         skeleton, tensors = pack(tree.map_tensors(lambda t: t.detach() if isinstance(t, nn.Parameter) else t, state))
-        spare: dict[Any, list[Tensor]] = {}
-        for buffer in self._buffers:
-            spare.setdefault((buffer.shape, buffer.dtype, buffer.is_pinned() if self._pinned else False), []).append(
-                buffer
-            )
+        spare, self._buffers = self._buffers, {}
         copies: dict[Any, Tensor] = {}
         for tensor in tensors:
             if (key := identity(tensor)) not in copies:
-                pin = self._pinned and not tensor.is_cpu
-                fitting = spare.get((tensor.shape, tensor.dtype, pin))
+                kind = shape, dtype, pin = tensor.shape, tensor.dtype, self._pinned and not tensor.is_cpu
                 with torch.inference_mode(False):
-                    buffer = (
-                        fitting.pop()
-                        if fitting
-                        else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin)
-                    )
-                copies[key] = buffer.copy_(tensor, non_blocking=pin)
-        self._buffers = list(copies.values())
+                    fitting = spare.get(kind) or [torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin)]
+                copies[key] = fitting.pop().copy_(tensor, non_blocking=pin)
+                self._buffers.setdefault(kind, []).append(copies[key])
         return unpack(skeleton, [copies[identity(tensor)] for tensor in tensors])
 
     def start(self, write: Callable[[], None]) -> Future[None]:
@@ -74,8 +67,11 @@ class Background:
                 self.finish()
 
         if not self._used:
-            self._used = True
+            self._used, process = True, os.getpid()
             ending.at_end(at_end)
+            # Python shuts thread pools down before it runs exit handlers, and clients of object storage need them.
+            # This runs earlier still, being registered after the pools' own.
+            threading._register_atexit(lambda: process != os.getpid() or self.wait())  # type: ignore[attr-defined]
         self._save = save = _Save()
         save.set_running_or_notify_cancel()
         threading.Thread(target=run, name="fabric-save", daemon=True).start()

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import io
 import pickle
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fabric._checkpoint.stored import once_each
 from fabric._checkpoint.version import KEY, VERSION
 from fabric._core import seeds, tree
 from fabric._core.sites import warn
@@ -19,7 +21,7 @@ from fabric._step import progress
 from fabric._step.module import FabricModule, original, uncompiled
 from fabric._step.optimizer import find_ledger
 from fabric._step.step import Step
-from fabric.errors import ConfigError
+from fabric.errors import ConfigError, UsageError
 from fabric.strategies._empty import check_filled
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
@@ -35,6 +37,13 @@ def is_stateful(value: Any) -> bool:
 def plain_key(key: str) -> str:
     """A state dict's key, less what `torch.compile` adds."""
     return key.replace("_orig_mod.", "")
+
+
+def live_state(module: nn.Module) -> Any:
+    """A module's state dict that holds the parameters themselves, unless its own `state_dict` cannot give them."""
+    takes = inspect.getfullargspec(module.state_dict)
+    can = takes.varkw or "keep_vars" in takes.args + takes.kwonlyargs
+    return module.state_dict(keep_vars=True) if can else module.state_dict()
 
 
 def name_of(path: tree.Path) -> str:
@@ -61,16 +70,24 @@ def capture(state: Mapping[str, Any], filter: Filter | None, step: Step) -> tupl
     strategy = step.strategy
     optimizers: dict[str, tuple[Any, Any]] = {}
 
+    errors: list[Exception] = []
+    detached = once_each(lambda tensor: tensor if nn.parameter.is_lazy(tensor) else tensor.detach())
+
+    def alone(work: Callable[..., Any], *args: Any) -> Any:
+        """The user's code may fail on one rank only, which must still take part in the collectives that follow."""
+        try:
+            return work(*args)
+        except Exception as error:
+            errors.append(error)
+
     def averaged(saved: Any) -> Any:
-        return tree.map_tensors(strategy.whole, saved) if strategy.replicas_differ else saved
+        return tree.map_tensors(once_each(strategy.whole), saved) if strategy.replicas_differ else saved
 
     def plain(value: Any, path: tree.Path) -> Any:
         if isinstance(value, nn.Module):
-            wrapper = uncompiled(value)
-            if isinstance(wrapper, FabricModule) and wrapper._fabric_spread.empty:
-                check_filled(wrapper.module)
-            saved = original(value).state_dict()
-            for key in list(saved):
+            alone(_check_has_values, value, path)
+            saved = tree.map_tensors(detached, live_state(original(value)))
+            for key in list(saved) if any("_orig_mod." in key for key in saved) else ():
                 saved[plain_key(key)] = saved.pop(key)
             return averaged(saved)
         if isinstance(value, Optimizer):
@@ -81,7 +98,7 @@ def capture(state: Mapping[str, Any], filter: Filter | None, step: Step) -> tupl
             states = strategy.comm.channel.values((strategy.data_ranks[0], value.state_dict()))
             return {**states[0][1], "ranks": list(dict(states).values())}
         if is_stateful(value):
-            return value.state_dict()
+            return alone(value.state_dict)
         if isinstance(value, torch.Generator):
             return value.get_state()
         if isinstance(value, Mapping) and not isinstance(value, collections.Counter):
@@ -93,11 +110,16 @@ def capture(state: Mapping[str, Any], filter: Filter | None, step: Step) -> tupl
 
     result = {key: plain(value, (key,)) for key, value in state.items()}
     for key, keep in (filter or {}).items():
-        if isinstance(result[key], Mapping):
-            for name in [name for name, value in result[key].items() if not keep(name, value)]:
-                del result[key][name]
-        elif not keep(key, result[key]):
+        if isinstance(entries := result[key], Mapping):  # which may be an object's own dict, and must stay as it is
+            result[key] = type(entries)() if type(entries) is collections.OrderedDict else {}
+            result[key].update({name: value for name, value in entries.items() if alone(keep, name, value)})
+            if hasattr(entries, "_metadata"):
+                result[key]._metadata = entries._metadata
+        elif not alone(keep, key, entries):
             del result[key]
+    strategy.comm.channel.agree(errors[0] if errors else None)
+    if errors:
+        raise errors[0]
     if not optimizers:
         return result, None
     result[KEY] = {
@@ -109,17 +131,33 @@ def capture(state: Mapping[str, Any], filter: Filter | None, step: Step) -> tupl
     return result, {"random": seeds.host_state() | device, "optimizers": {n: own for n, (_, own) in optimizers.items()}}
 
 
+def _check_has_values(module: nn.Module, path: tree.Path) -> None:
+    wrapper = uncompiled(module)
+    if isinstance(wrapper, FabricModule) and wrapper._fabric_spread.empty:
+        check_filled(wrapper.module)
+    if empty := [name for name, parameter in original(module).named_parameters() if parameter.is_meta]:
+        raise UsageError(
+            f"{tree.show_path((*path, empty[0]), 'state')} is on the meta device, so it has no values to save. "
+            "Set the model up, or load it, first."
+        )
+
+
 _SAFE = frozenset({type(None), bool, int, float, str, Tensor, nn.Parameter, torch.dtype, torch.device})
 _SAFE_CONTAINERS = frozenset({dict, collections.OrderedDict, list, tuple})
 
 
 def warn_of_pickles(saved: Any, path: tree.Path = ()) -> None:
     """Warn, by key, of each value that a weights-only load would refuse."""
-    if type(saved) in _SAFE_CONTAINERS and not (isinstance(saved, dict) and {type(key) for key in saved} - _SAFE):
-        odd = [(key, value) for key, value in tree.children(saved) or () if type(value) not in _SAFE]
-        for key, value in odd if isinstance(saved, dict) else {type(v): (k, v) for k, v in reversed(odd)}.values():
-            warn_of_pickles(value, (*path, key))
-    elif type(saved) not in _SAFE and not isinstance(saved, Tensor) and not _loads_safely(saved):
+    if type(saved) in _SAFE_CONTAINERS:
+        seen = set(_SAFE)
+        for key, value in tree.children(saved) or ():
+            if type(key) not in _SAFE:
+                warn_of_pickles(key, path)
+            if type(value) not in seen:
+                warn_of_pickles(value, (*path, key))
+                if not isinstance(saved, dict) and type(value) not in _SAFE_CONTAINERS:
+                    seen.add(type(value))  # one warning for a list of a thousand NumPy scalars
+    elif type(saved) not in _SAFE and not _loads_safely(saved):
         warn(
             f"{tree.show_path(path, 'state')} holds a {type(saved).__module__}.{type(saved).__name__}, so loading this "
             "checkpoint will need weights_only=False. Save plain values instead: vars(args), str(path), float(number)."
@@ -131,7 +169,7 @@ def _loads_safely(value: Any) -> bool:
     torch.save(value, file)
     file.seek(0)
     try:
-        torch.load(file, weights_only=True)
+        torch.load(file, "cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError:
         return False
     return True

@@ -1,34 +1,32 @@
 """The sharded checkpoint: a folder in torch.distributed.checkpoint's format, committed by a manifest.
 
 The files are written and read here, from that library's own records: its writer makes no checksums and cannot
-replace a checkpoint safely, and its reader unpickles without limit. Each save has new file names, so the earlier
-checkpoint stays whole until the manifest is replaced.
+replace a checkpoint safely, and its reader unpickles without limit. It is slow to import, and so is this module.
 """
 
 import io
-import json
 import pickle
-import re
 import secrets
-import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint import metadata as records
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from fabric._checkpoint import single_file
-from fabric._checkpoint.single_file import damaged
-from fabric._checkpoint.storage import Place, checksum
-from fabric._checkpoint.version import VERSION, check_version
+from fabric._checkpoint import manifest
+from fabric._checkpoint.storage import Place, Writer, damaged
+from fabric._checkpoint.stored import Stored, once_each
+from fabric._checkpoint.version import KEY
 from fabric._comm.channel import Channel
 from fabric._core import shards, tree
-from fabric.errors import CheckpointError, DamagedCheckpointError, IncompleteCheckpointError
+from fabric.errors import CheckpointError
 
-MANIFEST, _METADATA, _REFERENCE = "manifest.json", ".metadata", "__tensor__"
-_OURS = re.compile(r"__\d+_([0-9a-f]{8})\.distcp|values_([0-9a-f]{8})\.pt|\.metadata_([0-9a-f]{8})")
+_REFERENCE = "__tensor__"
+_Written = tuple[str, dict[str, int], list[tuple[str, shards.Region, int, int]]]
+"""A rank's file, its checksum, and each block's tensor, region, start and length."""
 
 
 @dataclass
@@ -37,30 +35,34 @@ class Parts:
 
     save: str
     """The name that this save's files share."""
-    blocks: list[tuple[str, shards.Region, Tensor]]
-    values: Any
+    blocks: list[tuple[str, shards.Region, Tensor]] = field(default_factory=list)
+    values: Any = None
     """The tree, with a reference in place of each tensor. Rank 0 writes it."""
-    tensors: dict[str, tuple[torch.Size, torch.dtype, tuple[str, ...]]]
+    tensors: dict[str, tuple[torch.Size, torch.dtype, tuple[str, ...], str]] = field(default_factory=dict)
+    """Each one's shape, dtype and path, and the name of its blocks, which tied weights share."""
 
 
 def divide(state: dict[str, Any], channel: Channel, pieces: Any) -> Parts:
     """Decide which rank writes which block. `pieces(tensor)` lists this rank's blocks of a tensor that is sharded."""
-    parts = Parts(secrets.token_hex(4), [], None, {})
+    parts = Parts(secrets.token_hex(4))
     held: list[tuple[str, shards.Region, Tensor]] = []
+    first_names: dict[int, str] = {}
+    pieces = once_each(pieces)
 
     def refer(path: tree.Path, leaf: Any) -> Any:
-        dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_quantized
-        if not dense or path[:2] == ("__fabric__", "ranks"):
+        if not isinstance(leaf, Tensor) or path[:2] == (KEY, "ranks"):
             return leaf
+        if (blocks := pieces(leaf)) is None:
+            if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout != torch.strided or leaf.is_quantized:
+                return leaf
+            blocks = [(shards.region(leaf), leaf.detach())] if channel.rank == 0 else []
         name = ".".join(map(str, path))
         while name in parts.tensors:
             name += "_"
-        parts.tensors[name] = leaf.shape, leaf.dtype, tuple(map(str, path))
-        blocks = pieces(leaf)
-        if blocks is None:
-            blocks = [(shards.region(leaf), leaf.detach())] if channel.rank == 0 else []
-        held.extend((name, block, values) for block, values in blocks)
-        return {_REFERENCE: name}
+        first = first_names.setdefault(id(leaf), name)
+        parts.tensors[name] = leaf.shape, leaf.dtype, tuple(map(str, path)), first
+        held.extend((name, block, values) for block, values in blocks if name == first)
+        return {_REFERENCE: first}
 
     parts.values = tree.map_leaves(refer, state)
     offers = channel.values((parts.save, [(name, block) for name, block, _ in held]))
@@ -72,187 +74,117 @@ def divide(state: dict[str, Any], channel: Channel, pieces: Any) -> Parts:
 
 def write(folder: Place, parts: Parts, channel: Channel) -> None:
     """Write this rank's blocks and, on rank 0, commit the checkpoint. All ranks call this."""
-    channel.together(lambda: _clear(folder) if channel.rank == 0 else None)
+    new = channel.together(lambda: channel.rank == 0 and not folder.kind())
+    channel.together(lambda: channel.rank or manifest.tidy(folder))
     try:
         written = channel.values(channel.together(lambda: _write_blocks(folder, parts, channel.rank)))
-        channel.together(lambda: _commit(folder, parts, written) if channel.rank == 0 else None)
-    finally:
+        channel.together(lambda: channel.rank or _commit(folder, parts, written))
+    except Exception:
         if channel.rank == 0:
-            _clear(folder)
+            manifest.tidy(folder, failed=parts.save)
+        if new and not folder.names():
+            folder.remove()
+        raise
+    channel.together(lambda: channel.rank or manifest.tidy(folder))
 
 
-def _write_blocks(folder: Place, parts: Parts, rank: int) -> tuple[str, dict[str, int], list[Any]]:
+def _sums(writer: Writer) -> dict[str, int]:
+    return {"size": writer.size, "crc32": writer.crc32}
+
+
+def _write_blocks(folder: Place, parts: Parts, rank: int) -> _Written:
     file, index = f"__{rank}_{parts.save}.distcp", []
     with (folder / file).create() as writer:
         for name, block, values in parts.blocks:
             start, values = writer.size, values.cpu()
-            torch.save(values if values.untyped_storage().nbytes() == values.nbytes else values.clone(), writer)  # type: ignore[arg-type]
+            writer.save(values if values.untyped_storage().nbytes() == values.nbytes else values.clone())
             index.append((name, block, start, writer.size - start))
-    return file, {"size": writer.size, "crc32": writer.crc32}, index
+    return file, _sums(writer), index
 
 
-def _commit(folder: Place, parts: Parts, written: list[tuple[str, dict[str, int], list[Any]]]) -> None:
+def _commit(folder: Place, parts: Parts, written: list[_Written]) -> None:
     files = {file: sums for file, sums, _ in written}
     if unseen := [file for file in files if not (folder / file).kind()]:
         raise CheckpointError(
-            f"Rank 0 cannot see {unseen[0]}: a sharded checkpoint needs storage that all machines share."
+            f"Rank 0 cannot see {folder / unseen[0]}: a sharded checkpoint needs storage that all machines share."
         )
-    described = {
-        name: records.TensorStorageMetadata(records.TensorProperties(dtype), shape, [])
-        for name, (shape, dtype, _) in parts.tensors.items()
-    }
-    storage = {}
-    for file, _, index in written:
-        for name, (offsets, sizes), start, length in index:
-            if name not in described:
-                raise CheckpointError(
-                    f"Only some ranks have the tensor {name!r}. Save a state with the same keys on all."
-                )
-            if all(sizes) or not described[name].size.numel():
-                described[name].chunks.append(records.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
-                storage[records.MetadataIndex(name, offsets)] = _StorageInfo(file, start, length)
-    paths = {name: path for name, (_, _, path) in parts.tensors.items()}
-    metadata = records.Metadata(dict(described), paths, storage, version="1.0.0")
     with (folder / f"values_{parts.save}.pt").create() as writer:
-        torch.save(parts.values, writer)  # type: ignore[arg-type]
-    files[f"values_{parts.save}.pt"] = {"size": writer.size, "crc32": writer.crc32}
-    with (folder / f"{_METADATA}_{parts.save}").create() as writer:
-        writer.write(pickle.dumps(metadata))
-    files[_METADATA] = {"size": writer.size, "crc32": writer.crc32}
-    manifest = {"version": VERSION, "save": parts.save, "files": files}
-    with (folder / MANIFEST).replace() as writer:
-        writer.write(_signed(manifest))
-    # torch wants this one name for every save, so it is taken only now. Readers look under both.
-    (folder / f"{_METADATA}_{parts.save}").rename(folder / _METADATA)
+        writer.save(parts.values)
+    files[f"values_{parts.save}.pt"] = _sums(writer)
+    with (folder / f"{manifest.METADATA}_{parts.save}").create() as writer:
+        writer.write(pickle.dumps(_metadata(folder, parts, written)))
+    manifest.commit(folder, parts.save, files | {manifest.METADATA: _sums(writer)})
 
 
-def _signed(manifest: dict[str, Any]) -> bytes:
-    return json.dumps({**manifest, "crc32": zlib.crc32(json.dumps(manifest).encode())}).encode()
-
-
-def _clear(folder: Place) -> None:
-    """Delete the files of every save but the committed one."""
-    try:
-        committed = _manifest(folder)["save"]
-    except DamagedCheckpointError:
-        committed = None
-    for name in folder.names():
-        if (match := _OURS.fullmatch(name)) and match[match.lastindex or 0] != committed:
-            (folder / name).remove()
-
-
-def is_ours(name: str) -> bool:
-    """Whether a file of that name belongs to a sharded checkpoint."""
-    return name in (MANIFEST, _METADATA) or name.endswith(".fabric-tmp") or bool(_OURS.fullmatch(name))
-
-
-def _manifest(folder: Place) -> dict[str, Any]:
-    if not (folder / MANIFEST).kind():
-        raise IncompleteCheckpointError(
-            f"{folder} is a folder with no {MANIFEST}: it is no checkpoint, or its save did not finish. "
-            "For a folder of numbered checkpoints, use fabric.resume()."
+def _metadata(folder: Place, parts: Parts, written: list[_Written]) -> records.Metadata:
+    blocks: dict[str, list[tuple[shards.Region, _StorageInfo]]] = {}
+    for file, _, index in written:
+        for name, block, start, length in index:
+            blocks.setdefault(name, []).append((block, _StorageInfo(file, start, length)))
+    partial = [name for name in blocks if name not in parts.tensors]
+    metadata = records.Metadata({}, {}, {}, version="1.0.0")
+    for name, (shape, dtype, path, first) in parts.tensors.items():
+        chunks = []
+        for (offsets, sizes), place in blocks.get(first, ()):
+            if all(sizes) or not shape.numel():
+                chunks.append(records.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
+                metadata.storage_data[records.MetadataIndex(name, offsets)] = place
+        partial += [name] * (sum(chunk.sizes.numel() for chunk in chunks) != shape.numel())
+        metadata.state_dict_metadata[name] = records.TensorStorageMetadata(
+            records.TensorProperties(dtype), shape, chunks
         )
-    data = (folder / MANIFEST).read()
-    try:
-        manifest = json.loads(data)
-        del manifest["crc32"]
-    except (ValueError, KeyError, TypeError):
-        manifest = {}
-    if isinstance(manifest.get("version"), int) and manifest["version"] > VERSION and _signed(manifest) == data:
-        check_version(folder, manifest["version"])
-    if _signed(manifest) != data or not all(map(is_ours, manifest["files"])):
-        raise damaged(folder / MANIFEST, "its checksum does not match its contents")
-    return manifest
+        metadata.planner_data[name] = path
+    if partial:
+        raise CheckpointError(
+            f"{folder} was not saved: only some ranks gave the tensor {partial[0]!r}. Save the same keys on all."
+        )
+    return metadata
 
 
-def _file(folder: Place, manifest: dict[str, Any], name: str) -> Place:
-    staged = folder / f"{_METADATA}_{manifest['save']}"
-    place = staged if name == _METADATA and staged.kind() else folder / name
-    if not place.kind():
-        raise damaged(folder, f"its file {name} is missing")
-    return place
-
-
-def verify(folder: Place, rank: int = 0, ranks: int = 1) -> bool:
-    """Raise if one of this rank's share of the files is damaged."""
-    manifest = _manifest(folder)
-    for name, sums in list(manifest["files"].items())[rank::ranks]:
-        with _file(folder, manifest, name).open() as file:
-            if checksum(file, sums["size"]) != sums["crc32"] or file.tell() != sums["size"] or file.read(1):
-                raise damaged(folder / name, "its checksum does not match its contents")
-    return True
-
-
-class Stored:
-    """A tensor in a folder. Indexing it reads the blocks that the index touches, and no others."""
-
-    def __init__(self, folder: Place, record: Any, places: list[Any]) -> None:
-        self._folder, self._blocks = folder, list(zip(record.chunks, places, strict=True))
-        self.shape, self.dtype = record.size, record.properties.dtype
-
-    def __getitem__(self, index: Any) -> Tensor:
-        wanted = [range(size) for size in self.shape] if index is ... else [range(cut.start, cut.stop) for cut in index]
-        result = torch.empty([len(span) for span in wanted], dtype=self.dtype, device="cpu")
-        filled = 0
-        for chunk, place in self._blocks:
-            spans = zip(wanted, chunk.offsets, chunk.sizes, strict=True)
-            shared = [(max(w.start, o), min(w.stop, o + size), w.start, o) for w, o, size in spans]
-            if all(low < high for low, high, _, _ in shared):
-                with (self._folder / place.relative_path).open() as file:
-                    file.seek(place.offset)
-                    block = torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=True)
-                part = block[tuple(slice(low - o, high - o) for low, high, _, o in shared)]
-                result[tuple(slice(low - w, high - w) for low, high, w, _ in shared)] = part
-                filled += part.numel()
-        if filled != result.numel():
-            raise damaged(self._folder, "its blocks do not cover a tensor")
-        return result
+_RECORDS = {
+    (records.__name__, "Metadata"),
+    (records.__name__, "MetadataIndex"),
+    (records.__name__, "TensorStorageMetadata"),
+    (records.__name__, "ChunkStorageMetadata"),
+    (records.__name__, "TensorProperties"),
+    (records.__name__, "_MEM_FORMAT_ENCODING"),
+    (_StorageInfo.__module__, "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    ("torch", "Size"),
+}
 
 
 class _RecordsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        ours = module == records.__name__ and name in _RECORDS
-        torchs = module == "torch" and (name == "Size" or isinstance(getattr(torch, name, None), torch.dtype))
-        if (
-            ours
-            or torchs
-            or (module, name) in {(_StorageInfo.__module__, "_StorageInfo"), ("torch.serialization", "_get_layout")}
-        ):
+        if (module, name) in _RECORDS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it holds a foreign pickle, of {module}.{name}, and is refused")
 
 
-_RECORDS = (
-    "Metadata",
-    "MetadataIndex",
-    "TensorStorageMetadata",
-    "ChunkStorageMetadata",
-    "TensorProperties",
-    "_MEM_FORMAT_ENCODING",
-)
+def read(folder: Place, read_file: Callable[[Place], Any]) -> dict[str, Any]:
+    """The tree, with a `Stored` for each tensor. `read_file` reads the file of the other values."""
+    listed = manifest.read(folder)
+    files = {name: manifest.file(folder, listed, name) for name in listed["files"]}
+    values = read_file(manifest.file(folder, listed, f"values_{listed['save']}.pt"))
+    data = manifest.file(folder, listed, manifest.METADATA).read()
 
-
-def read(folder: Place, weights_only: bool) -> dict[str, Any]:
-    """The tree, with a `Stored` for each tensor."""
-    manifest = _manifest(folder)
-    place = _file(folder, manifest, _METADATA)
-    try:
-        metadata = _RecordsOnly(io.BytesIO(place.read())).load()
-        stored = {
-            name: Stored(
-                folder, record, [metadata.storage_data[records.MetadataIndex(name, c.offsets)] for c in record.chunks]
-            )
-            for name, record in metadata.state_dict_metadata.items()
-        }
-        if not {info.relative_path for info in metadata.storage_data.values()} <= manifest["files"].keys():
-            raise ValueError("it names a file that the manifest does not")
-    except (pickle.UnpicklingError, EOFError, AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
-        raise damaged(place, str(error)) from None
+    @once_each
+    def stored(name: str) -> Stored:
+        record, blocks = metadata.state_dict_metadata[name], []
+        for chunk in record.chunks:
+            place = metadata.storage_data[records.MetadataIndex(name, chunk.offsets)]
+            blocks.append(((chunk.offsets, chunk.sizes), files[place.relative_path], place.offset, place.length))
+        return Stored(folder, record.size, record.properties.dtype, blocks)
 
     def resolve(node: Any) -> Any:
         if type(node) is dict and node.keys() == {_REFERENCE}:
-            return stored[node[_REFERENCE]]
+            return stored(node[_REFERENCE])
         items = tree.children(node)
         return node if items is None else tree.rebuild(node, [(key, resolve(value)) for key, value in items])
 
-    return resolve(single_file.read(_file(folder, manifest, f"values_{manifest['save']}.pt"), weights_only, lazy=False))
+    try:
+        metadata = _RecordsOnly(io.BytesIO(data)).load()
+        return resolve(values)
+    except Exception as error:
+        cause = str(error) if isinstance(error, pickle.UnpicklingError) else f"its records are wrong ({error!r})"
+        raise damaged(folder / manifest.METADATA, cause) from None

@@ -2,11 +2,12 @@
 
 import re
 
+from fabric._checkpoint import manifest, single_file
 from fabric._checkpoint.storage import Place, clear_temporaries
 from fabric._core.sites import warn
 from fabric.errors import ConfigError
 
-_NAME = r"checkpoint-(\d{8,})\.(?:ckpt|shards)"
+NAME = r"checkpoint-(\d{8}|[1-9]\d{8,})\.(?:ckpt|shards)"
 
 
 def place_for(folder: Place, step: int, sharded: bool) -> Place:
@@ -16,38 +17,40 @@ def place_for(folder: Place, step: int, sharded: bool) -> Place:
 
 def listing(folder: Place) -> list[tuple[int, str]]:
     """The steps and names of the folder's checkpoints, the newest first."""
-    names = folder.names() if folder.kind() != "file" else None
-    if names is None or ("manifest.json" in names and any(name.endswith(".distcp") for name in names)):
+    if folder.kind() not in (None, "directory") or manifest.holds_checkpoint(folder):
         raise ConfigError(
             f"{folder} is one checkpoint or file, not a folder of numbered ones. Use fabric.load() or save()."
         )
-    return sorted(((int(match[1]), name) for name in names if (match := re.fullmatch(_NAME, name))), reverse=True)
+    matches = filter(None, (re.fullmatch(NAME, name) for name in folder.names()))
+    return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
 
 
 def prepare(folder: Place, step: int) -> None:
     """Clear what killed saves have left, and warn if `resume` would not choose the checkpoint to come."""
-    later = [name for number, name in listing(folder) if number > step and _is_committed(folder / name)]
+    later = []
+    for number, name in listing(folder):
+        place = folder / name
+        if name.endswith(".shards") and place.kind() == "directory" and not (place / manifest.NAME).kind():
+            manifest.delete(place)
+        elif number > step:
+            later.append(place)
+    clear_temporaries(folder, NAME)
     if later:
-        warn(
-            f"{folder / later[0]} is later than step {step}, so resume() will prefer it. Use a new folder for a new run."
-        )
-    clear_temporaries(folder, _NAME)
+        warn(f"{later[0]} is later than step {step}, so resume() will try it first. Use a new folder for a new run.")
 
 
 def prune(written: Place, step: int, keep: int | None) -> None:
-    """Once `written` is committed, delete all but the newest `keep` up to it, and any that never were committed."""
+    """Once `written` is committed, delete its twin of the other kind, and all but the newest `keep` up to it."""
     kept = 1
     for number, name in listing(written.parent):
-        place = written.parent / name
-        if number > step or name == written.name:
+        place, sharded = written.parent / name, name.endswith(".shards")
+        if number > step or name == written.name or (number < step and keep is None):
             continue
-        if number < step and _is_committed(place) and (keep is None or kept < keep):
+        if not (manifest.holds_checkpoint(place) if sharded else single_file.is_sealed(place)):
+            continue  # it only has the name of one
+        if number < step and keep is not None and kept < keep:
             kept += 1
-            continue
-        if name.endswith(".shards"):
-            (place / "manifest.json").remove()  # first, so that a half-deleted one is never taken for damaged
-        place.remove()
-
-
-def _is_committed(place: Place) -> bool:
-    return place.name.endswith(".ckpt") or (place / "manifest.json").kind() is not None
+        elif sharded:
+            manifest.delete(place)
+        else:
+            place.remove()

@@ -1,18 +1,21 @@
-"""From a saved tree back into the caller's objects: first check all of it, then change anything."""
+"""From a saved tree back into the caller's objects: first check and read all of it, then change anything."""
 
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint.capture import is_stateful, name_of, plain_key
-from fabric._checkpoint.reading import in_memory, is_tensor
+from fabric._checkpoint.background import identity
+from fabric._checkpoint.capture import is_stateful, live_state, name_of, plain_key
+from fabric._checkpoint.stored import in_memory, is_tensor
 from fabric._checkpoint.version import KEY
 from fabric._core import seeds, shards, tree
+from fabric._core.sites import warn
 from fabric._step import progress
 from fabric._step.module import original
 from fabric._step.optimizer import find_ledger
@@ -20,187 +23,186 @@ from fabric._step.scale import LossScale
 from fabric._step.step import Step
 from fabric.errors import CheckpointError, CheckpointKeyError
 
+# These choose an optimizer's kernels, which depend on the device and not on the run, so a load leaves them alone.
+_KERNELS = {"foreach", "fused", "capturable"}
+# Options that torch has added over the years, and fills in itself when a state lacks them.
+_LATER_OPTIONS = {*_KERNELS, "differentiable", "maximize", "decoupled_weight_decay"}
+_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
+
 
 class Restore:
-    """One load. `plan` raises if the checkpoint does not fit; only `try_objects` and `apply` change anything."""
+    """One load. A plan raises if the checkpoint does not fit; only `try_objects` and `apply` change anything."""
 
     def __init__(self, source: str, strict: bool, mapped: bool, step: Step) -> None:
         """`mapped` says that tensors may be views of the file, and must be copied if they are kept."""
         self._source, self._strict, self._mapped, self._step = source, strict, mapped, step
+        self._modules: list[Callable[[], Any]] = []
         self._changes: list[Callable[[], Any]] = []
-        self._objects: list[tuple[Any, Any, tree.Path]] = []
-        self._undo: list[tuple[Any, Any]] = []
+        self._objects: list[tuple[Any, Any, Any, tree.Path]] = []
+        self._tried = 0
         self._optimizers: dict[str, Optimizer] = {}
+        self._extras: dict[str, Any] | None = None
+        self._filled: dict[Any, Any] = {}
+        """The tensors and containers that have been given a value, and so cannot take a second."""
 
-    def plan(self, state: Any, saved: Any, path: tree.Path = ()) -> dict[Any, Any]:
-        """Plan the load into a container of the caller's, and return what the checkpoint has beside."""
+    def plan_state(self, state: Any, saved: Any) -> dict[Any, Any]:
+        """Plan the load of a whole state, and return what the checkpoint has beside."""
+        if not isinstance(saved, Mapping):
+            raise CheckpointError(f"{self._source} holds a {type(saved).__name__}, not a dict. Use torch.load().")
+        left = self._plan(state, {key: value for key, value in saved.items() if key != KEY}, ())
+        if self._optimizers and KEY in saved:
+            self._extras = {**saved[KEY], "ranks": self._read(saved[KEY]["ranks"])}
+            for common in filter(None, self._extras["optimizers"].values() if self._extras else ()):
+                common.update({key: self._read(part) for key, part in common.items() if key != "gradients"})
+        return self._read(left)
+
+    def _plan(self, state: Any, saved: Any, path: tree.Path) -> dict[Any, Any]:
         wanted, found = dict(tree.children(state) or ()), tree.children(saved)
         if found is None or isinstance(state, Mapping) != isinstance(saved, Mapping):
             raise self._misfit(path, f"is a {type(saved).__name__} there, but a {type(state).__name__} here")
-        left = dict(found)
+        left, fixed = dict(found), not isinstance(state, MutableMapping | list)
         if self._strict and (missing := [key for key in wanted if key not in left]):
             raise CheckpointKeyError(
                 f"{self._source} lacks {tree.show_path((*path, missing[0]), 'state')}. Its keys there are "
-                f"{[key for key in left if key != KEY][:20]}. Pass strict=False to load the rest, or use "
-                "fabric.load_raw() for a file that holds a bare state dict."
+                f"{list(left)[:20]}. Pass strict=False to load the rest, or use fabric.load_raw() for a file that "
+                "holds a bare state dict."
             )
         for key in filter(left.__contains__, wanted):
             value, there = wanted[key], left.pop(key)
-            if _is_live(value):
+            if _is_live(value) or (fixed and isinstance(value, Tensor)):
                 self.plan_object(value, there, (*path, key))
             elif _holds_live(value):
-                if rest := self.plan(value, there, (*path, key)):
+                if rest := self._plan(value, there, (*path, key)):
                     left[key] = rest
-            elif not isinstance(state, tuple):
-                self._changes.append(
-                    lambda key=key, there=there: state.__setitem__(key, self._merged(state[key], there))
-                )  # type: ignore[misc]
-            elif isinstance(value, Tensor | dict | list):
-                self._changes.append(lambda value=value, there=there: self._merged(value, there))  # type: ignore[misc]
+            elif not fixed:
+                self._changes.append(partial(self._assign, state, key, self._read(there)))
+            elif isinstance(value, dict | list) and isinstance(value, type(there)):
+                self._changes.append(partial(self._merged, value, self._read(there)))
             elif value != there:
-                raise self._misfit((*path, key), "lies in a tuple, which cannot be changed; use a list")
+                kind = type(state).__name__
+                raise self._misfit((*path, key), f"lies in a {kind}, which cannot be changed; use a list or a dict")
         return left
 
-    def plan_object(self, value: Any, saved: Any, path: tree.Path) -> None:
+    def plan_object(self, value: Any, saved: Any, path: tree.Path = ()) -> None:
         """Plan the load into a module, an optimizer, or another object that keeps its identity."""
         if isinstance(value, nn.Module):
             self._plan_module(original(value), saved, path)
-        elif isinstance(value, Optimizer):
+        elif isinstance(value, Optimizer) and isinstance(saved, Mapping) and {"state", "param_groups"} <= saved.keys():
             self._plan_optimizer(value, saved, path)
         elif isinstance(value, torch.Generator):
-            self._changes.append(lambda: value.set_state(self._read(saved)))
+            self._check_shape(value.get_state(), saved, path)
+            self._changes.append(partial(value.set_state, self._read(saved)))
         elif isinstance(value, Tensor):
-            if not is_tensor(saved) or saved.shape != value.shape:
-                raise self._misfit(
-                    path, f"has shape {list(getattr(saved, 'shape', ()))} there, but {list(value.shape)} here"
-                )
-            self._changes.append(lambda: self._merged(value, saved))
+            self._check_shape(value, saved, path)
+            self._changes.append(partial(value.copy_, self._for(value, saved, kept=False)))
         else:
-            self._objects.append((value, saved, path))
+            before = value.state_dict()
+            layout = dict(tree.leaves(before))
+            values = tree.map_leaves(lambda at, leaf: self._for(layout.get(at), leaf), saved)
+            self._objects.append((value, values, copy.deepcopy(before), path))
+        if isinstance(value, Optimizer):
+            self._optimizers[name_of(path)] = value
 
     def _plan_module(self, module: nn.Module, saved: Any, path: tree.Path) -> None:
         if not isinstance(saved, Mapping):
             raise self._misfit(path, f"is a {type(saved).__name__} there, not a module's state dict")
-        live = module.state_dict(keep_vars=True)
+        live, what = live_state(module), tree.show_path(path, "state") if path else "the model"
         keys = {plain_key(key): key for key in live}
         found = {keys.get(plain_key(str(key)), key): value for key, value in saved.items()}
-        given = {id(live[key]): value for key, value in found.items() if key in live}
-        found |= {
-            key: given[id(value)] for key, value in live.items() if key not in found and id(value) in given
-        }  # tied
-        shapes = {
-            key: f"has shape {list(getattr(value, 'shape', ()))} there, but {list(live[key].shape)} here"
-            for key, value in found.items()
-            if isinstance(live.get(key), Tensor) and not nn.parameter.is_lazy(live[key])
-            if not is_tensor(value) or value.shape != live[key].shape
-        }
+        tensors = {key: value for key, value in live.items() if isinstance(value, Tensor)}
+        given = {id(tensors[key]): value for key, value in found.items() if key in tensors}
+        found |= {key: given[id(tied)] for key, tied in tensors.items() if key not in found and id(tied) in given}
+        tensors = {key: value for key, value in tensors.items() if key in found and not nn.parameter.is_lazy(value)}
+        misshapen = [key for key, value in tensors.items() if getattr(found[key], "shape", None) != value.shape]
         odd = [key for key in (*live, *found) if (key in live) != (key in found)] if self._strict else []
-
-        def state_dict() -> Any:
-            result: Any = OrderedDict(
-                (key, self._for(live.get(key), value, copied=True)) for key, value in found.items()
-            )
-            result._metadata = getattr(saved, "_metadata", None)
-            return result
-
-        if (shapes or odd) and not _accepts(module, state_dict, self._strict, [*shapes, *odd]):
-            if shapes:
-                raise self._misfit((*path, next(iter(shapes))), next(iter(shapes.values())))
-            missing, extra = [key for key in odd if key in live], [key for key in odd if key in found]
+        values: Any = OrderedDict((key, self._for(live.get(key), found[key], kept=key not in tensors)) for key in found)
+        values._metadata = getattr(saved, "_metadata", None)
+        if (misshapen or odd) and not _accepts(module, values, self._strict, misshapen + odd):
+            for key in misshapen:
+                self._check_shape(live[key], found[key], (*path, key))
             raise CheckpointKeyError(
-                f"{self._source} does not fit {tree.show_path(path, 'state') if path else 'the model'}: missing keys "
-                f"{missing[:8]}, unexpected keys {extra[:8]}. Build the same model, or pass strict=False."
+                f"{self._source} does not fit {what}: missing keys {[key for key in odd if key in live][:8]}, "
+                f"unexpected keys {[key for key in odd if key in found][:8]}. Build the same model, or pass "
+                "strict=False."
             )
+        if found and live and not self._strict and not found.keys() & live.keys():
+            warn(f"No key of {self._source} is one of {what}: it has {list(found)[:4]}, not {list(live)[:4]}.")
 
         def load() -> None:
-            values = state_dict()
-            for key, tensor in live.items():
-                if isinstance(tensor, Tensor) and tensor.is_meta and key in values and not shards.is_sharded(tensor):
-                    filled = values[key].to(tensor.dtype)  # not copied, so that set-up can shard it page by page
-                    torch.utils.swap_tensors(
-                        tensor,
-                        nn.Parameter(filled, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else filled,
-                    )
+            adopted = set()
+            for key, tensor in tensors.items():
+                if tensor.is_meta and not shards.is_sharded(tensor):
+                    # Where set-up will shard it, it stays mapped, and each rank reads only its own pages.
+                    own = identity(values[key]) in adopted or (self._mapped and not self._step.strategy.shards_model)
+                    adopted.add(identity(values[key]))
+                    _fill(tensor, values[key].to(tensor.dtype, copy=own))
                     values[key] = tensor.detach()
+                self._filled[identity(shards.local(tensor))] = tensor
             module.load_state_dict(values, strict=self._strict)
 
-        self._changes.append(load)
+        self._modules.append(load)
 
     def _plan_optimizer(self, optimizer: Optimizer, saved: Any, path: tree.Path) -> None:
-        ledger = find_ledger(optimizer)
-        self._optimizers[name_of(path)] = optimizer
-        if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
-            self._objects.append((optimizer, saved, path))  # a layout of its own
-            return
-        there, here = (
-            [len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
-        )
+        ledger, groups = find_ledger(optimizer), self._read(saved["param_groups"])
+        there, here = ([len(group["params"]) for group in side] for side in (groups, optimizer.param_groups))
         if there != here:
             raise self._misfit(path, f"has groups of {there} parameters there, but of {here} here")
-        if self._strict and not optimizer.defaults.keys() - _IMPLEMENTATION <= saved["param_groups"][0].keys():
-            lacking = sorted(optimizer.defaults.keys() - _IMPLEMENTATION - saved["param_groups"][0].keys())
-            raise self._misfit(
-                path, f"is the state of another optimizer than {type(optimizer).__name__}: it lacks {lacking}"
-            )
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        parameters = dict(zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=True))
-        for index, parameter in parameters.items():
-            for name in (
-                ("exp_avg", "momentum_buffer", "square_avg", "sum") if "torch" in type(optimizer).__module__ else ()
-            ):
-                if is_tensor(value := saved["state"].get(index, {}).get(name)) and value.shape != parameter.shape:
-                    raise self._misfit(
-                        (*path, "state", index, name), f"has shape {list(value.shape)}, unlike its parameter"
-                    )
+        if self._strict and (lacking := sorted(optimizer.defaults.keys() - _LATER_OPTIONS - groups[0].keys())):
+            name = type(optimizer).__name__
+            raise self._misfit(path, f"is the state of another optimizer than {name}: it lacks {lacking}")
+        parameters = {}
+        for group, live in zip(groups, optimizer.param_groups, strict=True):
+            parameters.update(zip(group["params"], live["params"], strict=True))
+            group.update({name: live[name] for name in _KERNELS & live.keys()})
 
-        def load() -> None:
-            state = {
-                index: tree.map_leaves(
-                    lambda at, leaf, p=parameters.get(index): self._for(None if at == ("step",) else p, leaf), values
-                )  # type: ignore[misc]
-                for index, values in saved["state"].items()
-                if ledger is None or index not in parameters or ledger.update.owns(parameters[index])
-            }
-            optimizer.load_state_dict(
-                {**self._read({key: saved[key] for key in saved if key != "state"}), "state": state}
-            )
+        def place(parameter: Tensor, at: tree.Path, leaf: Any) -> Any:
+            if at[-1] in _LIKE_THE_PARAMETER and is_tensor(leaf) and type(optimizer).__module__.startswith("torch."):
+                self._check_shape(parameter, leaf, at)
+            leaf = self._for(None if at[-1] == "step" else parameter, leaf)
+            if type(leaf) is Tensor and leaf.shape == parameter.shape and not parameter.is_contiguous():
+                return torch.empty_like(parameter, dtype=leaf.dtype, device="cpu").copy_(leaf)  # fused kernels need it
+            return leaf
 
-        self._changes.append(load)
+        state = {}
+        for index, values in saved["state"].items():
+            if index not in parameters:
+                state[index] = self._read(values)
+            elif ledger is None or ledger.update.owns(parameters[index]):
+                state[index] = tree.map_leaves(partial(place, parameters[index]), values, (*path, "state", index))
+        rest = self._read({key: value for key, value in saved.items() if key != "state"})
+        self._changes.append(partial(optimizer.load_state_dict, {**rest, "param_groups": groups, "state": state}))
 
     def try_objects(self) -> None:
         """Load the objects that alone can tell whether a state fits. `undo` takes that back."""
-        for value, saved, path in self._objects:
-            self._undo.append((value, copy.deepcopy(value.state_dict())))
+        for value, saved, _, path in self._objects:
+            self._tried += 1
             try:
-                value.load_state_dict(self._read(saved))
+                value.load_state_dict(saved)
             except Exception as error:
                 cause = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-                raise CheckpointError(
-                    f"{self._source} cannot be loaded into {tree.show_path(path, 'state')}. {cause}"
-                ) from None
+                what = tree.show_path(path, "state") if path else f"the {type(value).__name__}"
+                raise CheckpointError(f"{self._source} cannot be loaded into {what}. {cause}") from error
 
     def undo(self) -> None:
         """Put back what `try_objects` changed."""
-        for value, before in self._undo:
+        for value, _, before, _ in self._objects[: self._tried]:
             value.load_state_dict(before)
 
-    def apply(self, extras: dict[str, Any] | None) -> None:
-        """Make the planned changes. `extras` is the checkpoint's `__fabric__`."""
+    def apply(self) -> None:
+        """Make the planned changes. Modules come first: an optimizer's state goes to where its parameters are."""
         with torch.no_grad():
-            for change in self._changes:
+            for change in self._modules + self._changes:
                 change()
-        step, ranks = self._step, self._read(extras["ranks"]) if extras and self._optimizers else []
+        self._modules, self._changes = [], []  # they refer to `self`, and would keep the checkpoint in memory
+        step, extras = self._step, self._extras
         for name, optimizer in self._optimizers.items():
             if (ledger := find_ledger(optimizer)) is not None:
-                common = extras["optimizers"].get(name) if extras else None
-                common = common and {
-                    key: part if key == "gradients" else self._read(part) for key, part in common.items()
-                }
-                progress.restore(step, ledger, common, [own["optimizers"].get(name) for own in ranks])
-        if extras and self._optimizers:
+                ranks = [own["optimizers"].get(name) for own in extras["ranks"]] if extras else []
+                progress.restore(step, ledger, extras["optimizers"].get(name) if extras else None, ranks)
+        if extras:
             if step.scale and extras["loss_scale"]:
                 step.scale = LossScale(**extras["loss_scale"])
-            self._restore_random([own["random"] for own in ranks])
+            self._restore_random([own["random"] for own in extras["ranks"]])
 
     def _restore_random(self, states: list[dict[str, Any]]) -> None:
         strategy = self._step.strategy
@@ -219,43 +221,54 @@ class Restore:
     def _read(self, saved: Any) -> Any:
         return in_memory(saved, self._mapped)
 
-    def _for(self, live: Any, saved: Any, copied: bool = False) -> Any:
-        """A saved value, cut as the live tensor is. With `copied`, the caller will not keep it."""
+    def _for(self, live: Any, saved: Any, kept: bool = True) -> Any:
+        """A saved value, cut as the live tensor is. Unless it is `kept`, it may stay a view of the file."""
         if shards.is_sharded(live) and is_tensor(saved) and saved.shape == live.shape:
             return shards.shard_like(saved, live)
-        return in_memory(saved, self._mapped and not copied)
+        return in_memory(saved, self._mapped and kept)
+
+    def _assign(self, container: Any, key: Any, saved: Any) -> None:
+        container[key] = self._merged(container[key], saved)
 
     def _merged(self, value: Any, saved: Any) -> Any:
-        """The saved value, put into `value` itself where that can hold it, for the caller may have other references."""
-        if isinstance(value, Tensor) and is_tensor(saved):
-            if value.shape == saved.shape and (
-                _is_live(value) or (value.dtype == saved.dtype and value.is_contiguous())
-            ):
-                return value.copy_(self._for(value, saved, copied=True))
-            return self._read(saved).to(value.device)
-        if isinstance(value, MutableMapping) and isinstance(saved, Mapping):
+        """The saved value, put into `value` itself where that can hold it, for the caller may have other references.
+
+        Not twice, though: `best = model.state_dict()` begins as a view of the model, and was saved as something else.
+        """
+        mark = identity(value) if isinstance(value, Tensor) else id(value)
+        free = mark not in self._filled
+        self._filled[mark] = value
+        if isinstance(value, Tensor) and isinstance(saved, Tensor):
+            alike = (value.shape, value.dtype, value.layout) == (saved.shape, saved.dtype, torch.strided)
+            if free and alike and value.layout == saved.layout and value.is_contiguous() and not value.is_inference():
+                return value.copy_(saved)
+            return saved.to(value.device)
+        if free and isinstance(value, MutableMapping) and isinstance(saved, Mapping):
             for key in [key for key in value if key not in saved] if self._strict else ():
                 del value[key]
             for key, inner in saved.items():
-                value[key] = self._merged(value.get(key), inner)
+                value[key] = self._merged(value[key], inner) if key in value else inner
             return value
-        if isinstance(value, list) and isinstance(saved, list):
-            olds = value if len(value) == len(saved) == len(set(map(id, value))) else [None] * len(saved)
-            value[:] = map(self._merged, olds, saved)
+        if free and isinstance(value, list) and isinstance(saved, list):
+            value[:] = map(self._merged, value, saved) if len(value) == len(saved) else saved
             return value
-        return self._read(saved)
+        return saved
+
+    def _check_shape(self, live: Tensor, saved: Any, path: tree.Path) -> None:
+        if not is_tensor(saved):
+            raise self._misfit(path, f"is a {type(saved).__name__} there, but a tensor here")
+        if saved.shape != live.shape:
+            raise self._misfit(path, f"has shape {list(saved.shape)} there, but {list(live.shape)} here")
 
     def _misfit(self, path: tree.Path, how: str) -> CheckpointError:
         what = tree.show_path(path, "state")
         return CheckpointError(f"{self._source} does not fit: {what} {how}. Build the same objects that were saved.")
 
 
-# Options that torch has added over the years, and fills in itself when a state lacks them.
-_IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"}
-
-
 def _is_live(value: Any) -> bool:
-    return is_stateful(value) or isinstance(value, torch.Generator | nn.Parameter) or shards.is_sharded(value)
+    if isinstance(value, Tensor):
+        return isinstance(value, nn.Parameter) or shards.is_sharded(value) or (value.requires_grad and value.is_leaf)
+    return is_stateful(value) or isinstance(value, torch.Generator)
 
 
 def _holds_live(value: Any) -> bool:
@@ -263,7 +276,14 @@ def _holds_live(value: Any) -> bool:
     return any(_is_live(item) or _holds_live(item) for item in inner)
 
 
-def _accepts(module: nn.Module, state_dict: Callable[[], Any], strict: bool, keys: list[Any]) -> bool:
+def _fill(meta: Tensor, values: Tensor) -> None:
+    """Give a meta tensor values in place, so that ties and optimizers still point to it."""
+    filled = nn.Parameter(values, meta.requires_grad) if isinstance(meta, nn.Parameter) else values.detach()
+    vars(filled).update(vars(meta))
+    torch.utils.swap_tensors(meta, filled)
+
+
+def _accepts(module: nn.Module, values: Any, strict: bool, keys: list[Any]) -> bool:
     """A module with loading code of its own may rename or resize. Find out on a copy."""
     custom = tuple(
         f"{name}." if name else ""
@@ -276,7 +296,7 @@ def _accepts(module: nn.Module, state_dict: Callable[[], Any], strict: bool, key
     if not all(str(key).startswith(custom) for key in keys):
         return False
     try:
-        copy.deepcopy(module).load_state_dict(state_dict(), strict=strict)
+        copy.deepcopy(module).load_state_dict(copy.copy(values), strict=strict)
     except Exception:
         return False
     return True

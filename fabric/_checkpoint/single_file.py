@@ -5,12 +5,12 @@ import pickle
 import re
 import struct
 import zipfile
-import zlib
 from typing import IO, Any
 
 import torch
 
-from fabric._checkpoint.storage import Place, Writer, checksum
+from fabric._checkpoint.storage import Place, Writer, checksum, damaged
+from fabric._checkpoint.stored import in_memory
 from fabric.errors import CheckpointError, DamagedCheckpointError
 
 _MARK = b"fabric crc32 "
@@ -46,19 +46,27 @@ class _WithoutLastTwo:
         pass
 
 
+def is_sealed(place: Place) -> bool:
+    """Whether `write` made this file. There are two signs, so that damage to one does not turn the check off."""
+    if place.kind() != "file":
+        return False
+    with place.open() as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 22 - _COMMENT))
+        tail = file.read()
+    declared = tail[tail.rfind(_END_RECORD) + 20 :][:2] if _END_RECORD in tail else b""
+    return _MARK in tail or declared == struct.pack("<H", _COMMENT)
+
+
 def verify(place: Place) -> bool:
     """Raise if the file is damaged. Returns whether it has checksums at all."""
+    if format_of(place) != "zip":
+        return False
     with place.open() as file:
-        if _format(place, file) != "zip":
-            return False
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - 22 - _COMMENT))
-        tail = file.read()
-        declared = tail[tail.rfind(_END_RECORD) + 20 :][:2] if _END_RECORD in tail else b""
-        if _MARK not in tail and declared != struct.pack("<H", _COMMENT):
+        if not is_sealed(place):
             return _verify_zip(place, file)
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        if tail[-_COMMENT:] != b"%b%08x" % (_MARK, checksum(file, size - _COMMENT)):
+        if b"%b%08x" % (_MARK, checksum(file, size - _COMMENT)) != file.read():
             raise damaged(place, "its checksum does not match its contents")
     return True
 
@@ -69,25 +77,28 @@ def _verify_zip(place: Place, file: IO[bytes]) -> bool:
         with zipfile.ZipFile(file) as archive:
             if not any(entry.CRC for entry in archive.infolist()):
                 return False
-            if (entry := archive.testzip()) is not None:
-                raise damaged(place, f"the checksum of its entry {entry!r} does not match")
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+            wrong = archive.testzip()
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
         raise damaged(place, f"it is truncated, or its zip directory is broken ({error})") from None
+    if wrong is not None:
+        raise damaged(place, f"the checksum of its entry {wrong!r} does not match")
     return True
 
 
-def _format(place: Place, file: IO[bytes]) -> str:
-    start = file.read(64)
-    file.seek(0)
+def format_of(place: Place) -> str:
+    """`"zip"`, `"pickle"` (torch's old form) or `"safetensors"`. Any other file is an error."""
+    start = place.read(0, 64)
     if not start:
         raise damaged(place, "it is empty")
     if start.startswith(b"version https://git-lfs"):
         raise DamagedCheckpointError(f"{place} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    if start.startswith(b"PK"):
+    if start.startswith(b"PK\x03\x04"):
         return "zip"
-    if start[8:9] == b"{" and start[7:8] == b"\0":
+    if start[4:9] == b"\0\0\0\0{":
         return "safetensors"
-    if start.startswith(b"\x80"):
+    if re.match(rb"\x80[\x02-\x05]", start):
         return "pickle"
     what = "a text file" if re.fullmatch(rb"[^\x00-\x08\x0e-\x1f]*", start) else "of another format"
     raise DamagedCheckpointError(f"{place} is not a checkpoint: it is {what}, which begins {start[:24]!r}.")
@@ -95,35 +106,39 @@ def _format(place: Place, file: IO[bytes]) -> str:
 
 def read(place: Place, weights_only: bool, lazy: bool) -> Any:
     """The file's contents, on the CPU. With `lazy`, tensors are mapped rather than read, where that is possible."""
+    kind = format_of(place)
+    if kind == "safetensors":
+        return in_memory(_read_safetensors(place), mapped=place.local and not lazy)
+    mapped = lazy and place.local and kind == "zip"
     with place.open() as file:
-        kind = _format(place, file)
-        if kind == "safetensors":
-            return _read_safetensors(place, file)
-        mapped = lazy and place.local and kind == "zip"
         try:
             return torch.load(place.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, struct.error) as error:
-            if needed := re.search(r"GLOBAL ([\w.]+)|but got <class '([\w.]+)'", str(error)):
+        except (OSError, MemoryError, ImportError):
+            raise
+        except Exception as error:
+            whole, text = verify(place), str(error)  # a whole file is not damaged, so `resume` must not pass over it
+            needed = re.search(r"GLOBAL ([\w.]+)|but got <class '([\w.]+)'", text)
+            if weights_only and (needed or (whole and isinstance(error, pickle.UnpicklingError))):
                 raise CheckpointError(
-                    f"{place} holds a {needed[1] or needed[2]}, and loading that can run any code. "
-                    "If you trust the file, pass weights_only=False."
+                    f"{place} holds a {needed[1] or needed[2] if needed else 'pickle'}, and loading that can run any "
+                    "code. If you trust the file, pass weights_only=False (to a command, --no-weights-only)."
                 ) from None
-            raise damaged(
-                place, f"torch cannot read it ({str(error).splitlines()[0] if str(error) else 'truncated'})"
-            ) from None
+            cause = f"torch cannot read it ({text.splitlines()[0] if text else 'it is truncated'})"
+            raise (CheckpointError(f"{place} is whole, but {cause}.") if whole else damaged(place, cause)) from None
 
 
-def _read_safetensors(place: Place, file: IO[bytes]) -> Any:
+def safetensors_for(place: Place) -> Any:
+    """The safetensors package, which is optional."""
     try:
         import safetensors.torch
     except ImportError:
-        raise CheckpointError(f"{place} is a safetensors file. Run `pip install safetensors` to load it.") from None
+        raise CheckpointError(f"{place} is a safetensors file. Run `pip install safetensors` first.") from None
+    return safetensors
+
+
+def _read_safetensors(place: Place) -> Any:
+    safetensors = safetensors_for(place)
     try:
-        return safetensors.torch.load_file(place.path) if place.local else safetensors.torch.load(file.read())
+        return safetensors.torch.load_file(place.path) if place.local else safetensors.torch.load(place.read())
     except safetensors.SafetensorError as error:
         raise damaged(place, f"safetensors cannot read it ({error})") from None
-
-
-def damaged(place: Place, cause: str) -> DamagedCheckpointError:
-    """The error for a file whose bytes are not those that were written."""
-    return DamagedCheckpointError(f"{place} is damaged: {cause}. Use another copy, or an earlier checkpoint.")

@@ -1,6 +1,7 @@
 """Paths and URLs, and writing a file so that it is there whole or not at all."""
 
 import contextlib
+import glob
 import os
 import posixpath
 import re
@@ -12,10 +13,11 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import fsspec
+import torch
 
-from fabric.errors import ConfigError
+from fabric.errors import CheckpointError, CheckpointIOError, ConfigError, DamagedCheckpointError, FabricError
 
-_TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.fabric-tmp")
+_TEMPORARY = re.compile(r"\.(.+)\.\w{8}\.fabric-tmp")
 _BLOCK = 2**20
 
 
@@ -35,11 +37,15 @@ class Place:
                 f"Expected a path or URL, but got {str(path)[:80]!r}. The path comes first, then the state."
             )
         text = str(path) if "://" in str(path) else os.fsdecode(path)
+        if (scheme := re.match(r"(\w+):/(?!/)", text)) and scheme[1] in fsspec.available_protocols():
+            raise ConfigError(f"{text!r} is a URL that has lost a slash, as pathlib.Path makes it. Pass it as a str.")
         if "://" not in text or text.startswith("file://"):
-            return cls(
-                fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text.removeprefix("file://"))), True
-            )
-        fs, inner = fsspec.core.url_to_fs(text)
+            absolute = os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+            return cls(fsspec.filesystem("file"), absolute, True)
+        try:
+            fs, inner = fsspec.core.url_to_fs(text)
+        except (ValueError, ImportError) as error:
+            raise ConfigError(f"fsspec cannot open {text!r}: {error}") from None
         return cls(fs, inner.rstrip("/"), False)
 
     def __str__(self) -> str:
@@ -59,12 +65,16 @@ class Place:
         return Place(self.fs, posixpath.dirname(self.path), self.local)
 
     def kind(self) -> str | None:
-        """`"file"`, `"directory"`, or None if nothing is there."""
+        """`"file"`, `"directory"`, `"other"` (a device or a pipe), or None if nothing is there."""
         self.fs.invalidate_cache()  # another rank may have written since this one last looked
         try:
             return self.fs.info(os.path.realpath(self.path) if self.local else self.path)["type"]
         except FileNotFoundError:
             return None
+
+    def is_link(self) -> bool:
+        """Whether it is a symbolic link."""
+        return self.local and os.path.islink(self.path)
 
     def names(self) -> list[str]:
         """What a folder holds, or nothing if there is none."""
@@ -76,25 +86,33 @@ class Place:
         """Open for reading."""
         return open(self.path, "rb") if self.local else self.fs.open(self.path, "rb")
 
-    def read(self) -> bytes:
-        """All of a small file."""
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        """All of a small file, or part of any."""
+        if not self.local:  # one request, where an open file would read far ahead
+            end = None if length is None else min(start + length, self.fs.size(self.path))
+            return b"" if end == start else self.fs.cat_file(self.path, start=start, end=end)
         with self.open() as file:
-            return file.read()
+            file.seek(start)
+            return file.read(-1 if length is None else length)
 
     def remove(self) -> None:
         """Delete a file, or a folder and all in it."""
         with contextlib.suppress(FileNotFoundError):
-            if self.local and (os.path.islink(self.path) or not os.path.isdir(self.path)):
-                os.remove(self.path)
-            elif self.local:
-                shutil.rmtree(self.path)
-            else:
-                self.fs.rm(self.path, recursive=True)
+            if self.local:
+                (os.remove if self.is_link() or not os.path.isdir(self.path) else shutil.rmtree)(self.path)
+            elif self.kind() == "file":
+                self.fs.rm_file(self.path)
+            else:  # `rm` takes a pattern, and a path may hold * or [
+                self.fs.rm(glob.escape(self.path), recursive=True)
 
     def rename(self, target: "Place") -> None:
         """Put this file in the target's place, in one step."""
         if not self.local:
-            self.fs.mv(self.path, target.path)
+            if type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # that copies too, but takes patterns
+                self.fs.cp_file(self.path, target.path)
+                self.remove()
+            else:
+                self.fs.mv(self.path, target.path)
             return
         os.replace(self.path, target.path)
         with contextlib.suppress(OSError):  # not every file system can sync a folder
@@ -132,9 +150,9 @@ class Place:
         clear_temporaries(target.parent, re.escape(target.name))
         temporary = target.parent / f".{target.name}.{secrets.token_hex(4)}.fabric-tmp"
         with temporary.create() as writer:
+            if self.local and os.path.isfile(target.path):
+                shutil.copymode(target.path, temporary.path)
             yield writer
-        if self.local and os.path.isfile(target.path):
-            shutil.copymode(target.path, temporary.path)
         temporary.rename(target)
 
 
@@ -160,6 +178,10 @@ class Writer:
         self.size += len(view)
         return len(view)
 
+    def save(self, value: Any) -> None:
+        """Write what `torch.save` makes of a value."""
+        torch.save(value, self)  # type: ignore[arg-type]
+
     def flush(self) -> None:
         """torch.save asks for this. The file is flushed when it is closed."""
 
@@ -177,3 +199,23 @@ def clear_temporaries(folder: Place, pattern: str) -> None:
     for name in folder.names():
         if (match := _TEMPORARY.fullmatch(name)) and re.fullmatch(pattern, match[1]):
             (folder / name).remove()
+
+
+def damaged(place: Place, cause: str) -> DamagedCheckpointError:
+    """The error for a file whose bytes are not those that were written."""
+    return DamagedCheckpointError(f"{place} is damaged: {cause}. Use another copy, or an earlier checkpoint.")
+
+
+@contextlib.contextmanager
+def naming(done: str, place: Place) -> Iterator[None]:
+    """Say which checkpoint an error of the file system, of torch or of pickle is about."""
+    try:
+        yield
+    except (FabricError, Warning):
+        raise
+    except OSError as error:
+        named = CheckpointIOError(f"{place} could not be {done}: {error}")
+        named.errno = error.errno
+        raise named from None
+    except Exception as error:
+        raise CheckpointError(f"{place} could not be {done}: {type(error).__name__}: {error}") from error
