@@ -70,11 +70,12 @@ def _on_one_device(config: Config, device: torch.device | None) -> Config:
         )
     if device is None:
         return config if isinstance(config.devices, tuple) else replace(config, devices=1)
-    if config.accelerator not in (None, device.type):
+    if config.accelerator not in (None, device.type) and (config.accelerator, device.type) != ("tpu", "xla"):
         raise ConfigError(
             f"accelerator={config.accelerator!r} contradicts the strategy's device {device}. Give one of them."
         )
-    return replace(config, accelerator=device.type, devices=1 if device.type == "cpu" else (device.index or 0,))
+    devices = 1 if device.type == "cpu" else (device.index or 0,)
+    return replace(config, accelerator=config.accelerator or device.type, devices=devices)
 
 
 def _check_instances(config: Config, accelerator: Any, strategy: Any) -> None:
@@ -115,9 +116,9 @@ def _devices(accelerator: Accelerator, config: Config, cluster: Cluster | None) 
         return accelerator.devices(config.devices if asked else ranks.world_size // (config.num_nodes or 1))  # type: ignore[arg-type]
     if asked not in (None, ranks.local_size) or config.num_nodes not in (None, ranks.num_nodes):
         raise ConfigError(
-            f"{cluster.launcher} has started {ranks.local_size} rank(s) on each of {ranks.num_nodes} machine(s), but the "
-            f"script asks for devices={asked or 'auto'} and num_nodes={config.num_nodes or 1}. Start one task for each "
-            "device (for srun: --ntasks-per-node), or leave those arguments out."
+            f"{cluster.launcher} has started {ranks.local_size} rank(s) on each of {ranks.num_nodes} machine(s), but "
+            f"the script asks for devices={asked or 'auto'} and num_nodes={config.num_nodes or 1}. Start one task for "
+            "each device (for srun: --ntasks-per-node), or leave those arguments out."
         )
     if cluster.launcher == "srun" and accelerator.name == "cuda" and accelerator.auto_device_count() == 1:
         return accelerator.devices(1) * ranks.local_size  # --gpus-per-task shows each task its own GPU alone

@@ -440,7 +440,7 @@ def test_batch_norm_is_equal_after_backward_and_one_rank_may_evaluate_alone(fabr
         assert means.any() and (means == means[0]).all()
 
 
-@on_ranks(["ddp3-flat", "ddp2-find-unused", *HOROVOD])
+@on_ranks(["ddp3-flat", "ddp2-find-unused", *XLA[1:], *HOROVOD])
 def test_parameters_that_some_ranks_do_not_use(fabric):
     class Heads(nn.ModuleList):
         def forward(self, x, head):
@@ -448,7 +448,7 @@ def test_parameters_that_some_ranks_do_not_use(fabric):
 
     model = Heads(nn.Linear(1, 1, bias=False) for _ in range(4))
     model, _ = fabric.setup(model, sgd(model))
-    fabric.backward(model(torch.tensor([6.0]), fabric.global_rank).sum())
+    fabric.backward(model(torch.tensor([6.0], device=fabric.device), fabric.global_rank).sum())
     found = [None if head.weight.grad is None else head.weight.grad.item() for head in model]
     assert found == [6 / fabric.world_size] * fabric.world_size + [None] * (4 - fabric.world_size)
 

@@ -254,9 +254,9 @@ def _widened(tensor: Tensor, op: str) -> Tensor:
 
 
 def _writable(tensor: Tensor) -> bool:
-    if type(tensor) is not Tensor or tensor.requires_grad or 0 in tensor.stride():
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.requires_grad or 0 in tensor.stride():
         return False
-    if tensor.is_xla and tensor._base is not None and tensor._base.numel() < tensor.numel():
+    if tensor._base is not None and tensor._base.numel() < tensor.numel():
         return False  # expanded, though XLA's strides do not show it
     return not tensor.is_inference() or torch.is_inference_mode_enabled()
 

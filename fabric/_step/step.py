@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Variable
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric._core import shards
 from fabric._step import clip
@@ -23,6 +24,8 @@ _MIXED = (
     "These gradients come from backward passes both with and without `weight`, which have no common mean. "
     "Give every fabric.backward() of a step a weight, or none."
 )
+_HOOKS = WeakIdKeyDictionary()
+"""For each parameter, the Step that follows it and the handles of that Step's hooks."""
 
 
 class Step:
@@ -34,6 +37,8 @@ class Step:
         self.plain = self.scale is None and not strategy.accelerator.ends_steps
         """While true there is nothing to follow, and backward and step are torch's own."""
         self.backwards = 0
+        self.optimizers = 0
+        """How many were ever set up. Unlike the number that are alive, this is equal on all ranks."""
         self.spreads: weakref.WeakKeyDictionary[Spread, None] = weakref.WeakKeyDictionary()
         self.ledgers: weakref.WeakKeyDictionary[Ledger, None] = weakref.WeakKeyDictionary()
         self._hooked: weakref.WeakSet[Spread] = weakref.WeakSet()
@@ -44,6 +49,10 @@ class Step:
 
     def add(self, spread: Spread) -> None:
         """Follow a set-up module."""
+        for parameter in spread.module.parameters():
+            if parameter in _HOOKS and _HOOKS[parameter][0]() is not self:  # an earlier Fabric has set it up
+                for handle in _HOOKS.pop(parameter)[1]:
+                    handle.remove()
         self.spreads[spread] = None
         self.strategy.accelerator.follow_seed(self.strategy.root_device)
         if spread.shared or not self.plain:
@@ -60,15 +69,16 @@ class Step:
             hook = _hook(weakref.ref(self), weakref.ref(spread))
             for parameter in filter(Tensor.is_floating_point, spread.module.parameters()):
                 trains = parameter.requires_grad  # a frozen one may be unfrozen later
-                parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+                _, handles = _HOOKS.setdefault(parameter, (weakref.ref(self), []))
+                handles.append(parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook))
                 parameter.requires_grad_(trains)
 
     def backward(self, loss: Tensor, weight: Any, args: Any, kwargs: Any) -> None:
         """See `Fabric.backward`."""
         if (weight is not None or self.scale) and not self.ledgers:
             raise UsageError(
-                "A weight, and fp16's loss scale, are taken out again by the optimizer's step, but no optimizer has been "
-                "set up. Pass yours to fabric.setup() or fabric.setup_optimizers(), and use the one that it returns."
+                "A weight, and fp16's loss scale, are taken out again by an optimizer's step, but no optimizer has "
+                "been set up. Pass yours to fabric.setup() or fabric.setup_optimizers(), and use what that returns."
             )
         if weight is not None:
             weight = self.as_weight(weight)
@@ -222,7 +232,7 @@ class Step:
             ledger.narrow()
             ledger.scale = 1.0
             if not ledger.judged:
-                self.scale.record(ledger.number, ledger.finite, len(self.ledgers))
+                self.scale.record(ledger.number, ledger.finite, self.optimizers)
         ledger.final = ledger.judged = True
         if weighted:
             ledger.remember()

@@ -156,9 +156,9 @@ def split_rows(tensor: Tensor) -> Tensor:
     import torch_xla.distributed.spmd as xs
 
     mesh = xs.get_global_mesh()
-    if mesh is not None and tensor.device.type == "xla" and tensor.dim() and tensor.numel():
-        if len(tensor) % mesh.size() == 0 and not layout(tensor):
-            xs.mark_sharding(tensor, mesh, (0, *[None] * (tensor.dim() - 1)))
+    has_rows = tensor.device.type == "xla" and tensor.dim() and tensor.numel()
+    if mesh is not None and has_rows and len(tensor) % mesh.size() == 0 and not layout(tensor):
+        xs.mark_sharding(tensor, mesh, (0, *[None] * (tensor.dim() - 1)))
     return tensor
 
 

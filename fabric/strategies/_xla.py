@@ -104,7 +104,8 @@ class XLAStrategy(Strategy):
         serves = ranks.node_rank == ranks.local_rank == 0
         store = network.open_store(address, port, serves, ranks.num_nodes == 1, self.timeout)
         network.choose_interface(cluster, store)
-        watch = Watch(store.clone(), ranks.global_rank, ranks.world_size, self.timeout.total_seconds(), eager=False)
+        watching = store.clone()  # type: ignore[attr-defined]
+        watch = Watch(watching, ranks.global_rank, ranks.world_size, self.timeout.total_seconds(), eager=False)
         messages = dist.PrefixStore("messages", store)
         transport = XLATransport(self.accelerator, self.root_device, messages, self.global_rank, self.world_size, watch)
         channel = Channel(transport, watch)
@@ -160,7 +161,7 @@ def _run_replicas(task: Callable[[], T]) -> T | None:
     from torch_xla import runtime
     from torch_xla._internal import pjrt
 
-    process, hosts = detect(), pod_hosts()
+    process, hosts, host = detect(), pod_hosts(), runtime.host_index()  # the next lines change what that reads
     assert process is not None
     pjrt.initialize_multiprocess(process.ranks.local_rank, process.ranks.local_size)
     count, results = runtime.addressable_device_count(), []
@@ -171,7 +172,7 @@ def _run_replicas(task: Callable[[], T]) -> T | None:
             _replica.device, _replica.shares_process = torch_xla.device(index), count > 1
             rank, local = runtime.global_ordinal(), (runtime.local_ordinal(), runtime.local_device_count())
             threading.current_thread().name = f"{REPLICA_THREAD}{rank}"
-            ranks = Ranks(rank, runtime.world_size(), *local, runtime.host_index(), len(hosts))
+            ranks = Ranks(rank, runtime.world_size(), *local, host, len(hosts))
             _replica.cluster = Cluster(LAUNCH, ranks, address, port)
             results.append(task())
             _replica.channel.settle()

@@ -102,7 +102,7 @@ class XLAFSDPStrategy(Strategy):
 
         if tensor.device.type != "xla":
             return None
-        self.accelerator.end_step()  # only what has been computed has shards
+        self.accelerator.wait(self.root_device)  # only what has been computed has shards
         if not _is_cut(tensor):
             return None
         found = {}

@@ -217,6 +217,7 @@ def test_a_checkpoint_goes_from_the_cpu_to_xla_and_back(job, tmp_path):
 @on_ranks(["xla-fsdp"])
 def test_weights_state_and_batches_are_really_sharded(fabric, tmp_path):
     def check(state):
+        fabric.accelerator.wait(fabric.device)
         for parameter, moments in state["optimizer"].state.items():
             longest = max(parameter.shape)
             quarter = parameter.numel() // longest * -(-longest // 4)
@@ -230,7 +231,6 @@ def test_weights_state_and_batches_are_really_sharded(fabric, tmp_path):
     fabric.save(tmp_path / "sharded", state)
     loaded = checkpoints.new_state(fabric, seed=9)
     fabric.load(tmp_path / "sharded", loaded)
-    fabric.accelerator.end_step()
     check(loaded)
     for tokens, _ in fabric.setup_dataloader(DataLoader(rows(8), 8)):
         assert values_per_device(tokens) == [10] * 4
@@ -258,3 +258,13 @@ def _recomputed(fabric, path):
 def test_policies_an_empty_model_and_a_full_checkpoint(tmp_path):
     job = fsdp(auto_wrap_policy={Block}, activation_checkpointing_policy={Block}, state_dict_type="full")
     job.run(_recomputed, tmp_path / "weights.pt")
+
+
+@on_ranks(["xla", "xla4"])
+def test_models_built_on_the_device_or_on_meta(fabric):
+    with fabric.init_module():
+        built = nn.Linear(2, 2)
+    assert built.weight.device == fabric.device
+    for model in (built, nn.Linear(2, 2, device="meta")):
+        outputs = fabric.gather(fabric.setup(model)(torch.ones(1, 2, device=fabric.device))).cpu()
+        assert outputs.isfinite().all() and outputs.all() and (outputs == outputs[0]).all()
