@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests_fabric.processes import PYTHON, RUN, SCRIPTS, SLACK, TORCHRUN
+from tests_fabric.processes import PYTHON, RUN, SCRIPTS, SLACK, TORCHRUN, until
 from tests_fabric.test_faults_resume import TRAIN, assert_undisturbed
 from tests_fabric.test_launch import summing
 
@@ -120,3 +120,9 @@ def test_a_machine_that_has_finished_and_waits_for_the_other_obeys_a_signal(plac
     time.sleep(1)
     os.kill(first.pid, signal.SIGINT)
     assert "stopped by SIGINT" in first.fails(10 * SLACK)
+
+
+def test_a_node_rank_given_twice(place, machines):
+    script = place.write("empty.py", "")
+    _, *twins = (run_on(place, machines, node, "--num-nodes", 3, script) for node in (0, 1, 1))
+    until(lambda: any("--node-rank 1 has joined this job already" in twin.output for twin in twins))

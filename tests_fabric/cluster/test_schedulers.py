@@ -49,7 +49,7 @@ def test_the_documented_script_saves_on_a_signal_requeues_and_resumes_exactly(pl
     (script,) = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
     shutil.copy(TRAIN, place.folder / "train.py")
     place.write("slowly", "")
-    options = ["--workers", 1, "--pace", 0.5]
+    options = ["--workers", 1, "--pace", 2]
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     submit = place.start("sbatch", "--parsable", place.write("job.sh", script), *options, PATH=path, **slurm.env)
     job = submit.succeeds().strip()
@@ -57,15 +57,16 @@ def test_the_documented_script_saves_on_a_signal_requeues_and_resumes_exactly(pl
     def output():
         return "".join(path.read_text() for path in place.folder.glob("slurm-*.out"))
 
-    # First the warning before the time limit, and then what pre-emption does.
-    for start, stop in enumerate([("scancel", "--signal=USR1", job), ("scontrol", "requeue", job)], 1):
+    # First SLURM's own warning, for the time limit is suddenly near, and then what pre-emption does.
+    update = ("scontrol", "update", f"JobId={job}")
+    for start, stop in enumerate([(*update, "TimeLimit=2"), ("scontrol", "requeue", job)], 1):
         until(lambda: len(list(place.folder.glob("pid?"))) == 2, explain=output)
         for pid in place.folder.glob("pid?"):
             pid.unlink()
         slurm(*stop)
         until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING", explain=output)
         assert output().count("stopped at step") == 2 * start, output()
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+        slurm(*update, "TimeLimit=240", "StartTime=now")
     (place.folder / "slowly").unlink()
     until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job), explain=output)
 
