@@ -1,11 +1,14 @@
 """What happens inside a loader's worker processes."""
 
 import functools
+import itertools
 import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, get_worker_info
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from fabric._core.seeds import seed_host
 from fabric._data.layers import layers, tell_epoch_privately
@@ -53,7 +56,12 @@ class WorkerStart:
 def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
     """Start a pass. New workers inherit blocked stop signals, so none can hit them before they are ready."""
     if not loader.num_workers:
-        return iter(loader)
+        batches = iter(loader)
+        plain = type(batches) is _SingleProcessDataLoaderIter and not isinstance(loader.dataset, IterableDataset)
+        # All that torch's `__next__` adds here is a label for the profiler, which costs more than our dealing does.
+        if plain and not torch.autograd._profiler_enabled():
+            return itertools.starmap(batches._next_data, itertools.repeat(()))
+        return batches
     if not isinstance(loader.worker_init_fn, WorkerStart):
         loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if hasattr(signal, "sigtimedwait") else ())
