@@ -1,6 +1,5 @@
 """Setting up modules and optimizers, in either order, so that each optimizer trains the live parameters."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ class Setup:
         self._successors = WeakIdKeyDictionary()
         """The parameters that sharding or a move has replaced, each with the one that took its place."""
         self._loose = WeakIdKeyDictionary()
-        self._numbers = itertools.count()
 
     def check_module(self, module: Any) -> None:
         """Raise unless this module can be set up."""
@@ -81,7 +79,8 @@ class Setup:
     def optimizer(self, optimizer: Optimizer) -> Any:
         """Set up an optimizer."""
         self._follow_parameters(optimizer)
-        ledger = Ledger(self._strategy.update(optimizer), next(self._numbers))
+        ledger = Ledger(self._strategy.update(optimizer), self.step.optimizers)
+        self.step.optimizers += 1
         ledger.stepped_at = self.step.backwards
         self._assign(ledger)
         drop_foreign_state(ledger)
