@@ -34,6 +34,7 @@ from fabric.errors import ConfigError
 from fabric.loggers._logbook import Logbook
 from fabric.strategies import Strategy
 from fabric.strategies._empty import meta_parameters
+from fabric.strategies._placing import ties_kept
 
 T = TypeVar("T")
 O1 = TypeVar("O1", bound=Optimizer)
@@ -314,7 +315,8 @@ class Fabric:
 
     def to_device(self, obj: T) -> T:
         """Move a module, a tensor, or a nested collection of them to this rank's device."""
-        return tree.move(obj, self.device)
+        with ties_kept(obj) if isinstance(obj, nn.Module) else nullcontext():
+            return tree.move(obj, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """A context in which code outside `forward`, such as a loss, runs in the chosen precision."""

@@ -35,8 +35,6 @@ class ParallelStrategy(Strategy):
 
     def connect(self, cluster: Cluster | None) -> Channel:
         backend = self.process_group_backend or self.accelerator.backend
-        if self.accelerator.name not in ("cpu", "cuda"):
-            raise ConfigError(f"strategy={self.name!r} cannot run on {self.accelerator.name}. Use strategy='auto'.")
         if backend == "nccl" and len(set(self.parallel_devices)) < len(self.parallel_devices) and self._names_devices():
             raise ConfigError(
                 f"devices={[device.index for device in self.parallel_devices]} names a GPU twice, which NCCL refuses. "
