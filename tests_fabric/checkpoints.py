@@ -96,8 +96,8 @@ class Trap:
         self.path = str(path)
 
     def __reduce__(self):
-        return Trap.spring, (self.path,)
+        return _spring, (self.path,)
 
-    @staticmethod
-    def spring(path):
-        os.mkdir(path)
+
+def _spring(path):
+    os.mkdir(path)

@@ -1,6 +1,7 @@
 """What a checkpoint holds, in words, without reading its tensors or running its pickles."""
 
 import json
+import pickletools
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -64,7 +65,20 @@ def _outline(place: Place, weights_only: bool) -> Any:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         unread = [(type(name, (_Unread,), {}), name) for name in names]
     with torch.serialization.safe_globals(unread), torch.serialization.skip_data():  # type: ignore[arg-type]
-        return single_file.read(place, weights_only, lazy=False)
+        saved = single_file.read(place, weights_only, lazy=False)
+    if kind == "pickle":
+        _check_length(place, saved)
+    return saved
+
+
+def _check_length(place: Place, saved: Any) -> None:
+    """torch's old form is five pickles, and then each storage after eight bytes of length."""
+    storages = {leaf.untyped_storage() for _, leaf in tree.leaves(saved) if is_tensor(leaf) and not leaf.is_sparse}
+    with place.open() as file:
+        for _ in range(5):
+            list(pickletools.genops(file))
+        if file.tell() + sum(8 + storage.nbytes() for storage in storages) > place.fs.size(place.path):
+            raise damaged(place, "it is truncated")
 
 
 def _safetensors_outline(place: Place) -> dict[str, torch.Tensor]:

@@ -89,8 +89,9 @@ class Place:
     def read(self, start: int = 0, length: int | None = None) -> bytes:
         """All of a small file, or part of any."""
         if not self.local:  # one request, where an open file would read far ahead
-            end = None if length is None else min(start + length, self.fs.size(self.path))
-            return b"" if end == start else self.fs.cat_file(self.path, start=start, end=end)
+            if start == 0 and self.fs.size(self.path) == 0:  # S3 refuses any range of an empty file
+                return b""
+            return self.fs.cat_file(self.path, start=start, end=None if length is None else start + length)
         with self.open() as file:
             file.seek(start)
             return file.read(-1 if length is None else length)
