@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampl
 
 from fabric import Fabric
 from fabric.errors import CheckpointError, ConfigError
-from tests_fabric.harness import JOBS
+from tests_fabric.harness import JOBS, python
 from tests_fabric.loading import Numbers, flat, joined, one_pass, rows, unpadded
 
 
@@ -123,6 +123,18 @@ def test_an_iterator_that_is_never_closed_does_not_hold_the_epoch_back(epochs):
     held = iter(loader)
     assert [rows(batch) for batch in itertools.islice(held, 2)] == epochs[0][:2]
     assert [one_pass(loader), one_pass(loader)] == epochs[1:3]
+
+
+@pytest.mark.slow
+def test_an_iterator_that_is_held_at_exit_is_quiet():
+    result = python(
+        "-c",
+        "import torch, fabric\n"
+        "loader = fabric.Fabric(accelerator='cpu').setup_dataloader(torch.utils.data.DataLoader(range(9)))\n"
+        "next(held := iter(loader))\n"
+        "torch.held = held",
+    )
+    assert result.returncode == 0 and "Traceback" not in result.stderr
 
 
 def test_a_peek_on_one_rank_does_not_put_it_ahead(epochs):

@@ -195,7 +195,7 @@ def test_on_cuda_a_batch_that_was_sent_ahead_is_not_lost(case, tmp_path, monkeyp
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        check(case, tmp_path, EVERYWHERE)
+        assert_resumes(JOBS[case.job], language_model, tmp_path, EVERYWHERE, case.precision, case=case)
     finally:
         torch.use_deterministic_algorithms(False)
 

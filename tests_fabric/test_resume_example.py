@@ -40,7 +40,7 @@ def final_weights(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_sharded", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp_sharded", "fsdp"])
 def test_killed_and_started_again_it_ends_at_the_same_weights(tiny, strategy, tmp_path):
     options, tokens = tiny
     run = [

@@ -85,6 +85,7 @@ class FabricLoader:
         items, state = source.read(start.epoch, start.position, start.state())
         known: dict[str, Any] = {"in_loop": in_loop, "after_peek": self._peeked, "backwards": self._backwards()}
         at = Pass(start.epoch, start.position, state, origin=start, **known)
+        exiting = sys.is_finalizing  # an iterator that is still held is closed at exit, when modules are gone
         try:
             for batch, at.position, padding in items if self._send is None else self._sent(items, self._send):
                 at.taken += 1
@@ -100,7 +101,7 @@ class FabricLoader:
             if left:
                 self._peeked = at.taken == 1 and not at.trained
             # After a `break` at the first batch the position stays, to be saved. The next pass takes it for a peek.
-            if at.interrupted(before) or (left and not in_loop and at.is_lone_peek()):
+            if not exiting() and (at.interrupted(before) or (left and not in_loop and at.is_lone_peek())):
                 self._at = before
                 source.tell_datasets(before.epoch)
 
@@ -147,14 +148,14 @@ class FabricLoader:
         if "ranks" in state:
             same = source.per_rank and state["world_size"] == source.ranks
             state = state["ranks"][source.rank] if same else max(state["ranks"], key=lambda own: own["position"])
-        at = Cursor(*(whole_number(name, state[name], least=0) for name in ("epoch", "position")), dict(state).copy)
+        epoch, position = (whole_number(name, state[name], least=0) for name in ("epoch", "position"))
         if state["position"]:
             source.check(state)
         # At a new epoch on new ranks, a stream that relies on each rank's own seed must keep it.
         if state["position"] or not source.per_rank or state["world_size"] == source.ranks:
             source.seed, source.index = state["seed"], state["index"]
         self._hear_datasets()
-        self._at, self._peeked = at, False
+        self._at, self._peeked = Cursor(epoch, position, dict(state).copy), False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -56,7 +57,7 @@ def _chunks_of_any(sampler: Iterable[Any], found: list[Any], seed: int, epoch: i
 @contextmanager
 def _shuffles_undone(found: list[Any]) -> Iterator[None]:
     """A sampler that shuffles its own list in place would make each order depend on all the earlier ones."""
-    kinds = (list, np.ndarray, torch.Tensor)
+    kinds, exiting = (list, np.ndarray, torch.Tensor), sys.is_finalizing
     before = [
         (layer, name, value.clone() if isinstance(value, torch.Tensor) else value.copy())
         for layer in found
@@ -68,7 +69,7 @@ def _shuffles_undone(found: list[Any]) -> Iterator[None]:
         yield
     finally:
         for layer, name, old in before:
-            if _is_shuffle(old, getattr(layer, name, None)):
+            if not exiting() and _is_shuffle(old, getattr(layer, name, None)):
                 setattr(layer, name, old)
 
 

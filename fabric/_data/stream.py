@@ -28,7 +28,7 @@ class StreamSource(Source):
         vars(self.loader)["persistent_workers"] = False
         self._size = loader.batch_size or 1
         # Workers advance copies of the data set, so its own state tells the position only without them.
-        keepers = (self.loader, *([] if loader.num_workers else [loader.dataset]))
+        keepers: tuple[Any, ...] = (self.loader, *([] if loader.num_workers else [loader.dataset]))
         self._keeper = next((k for k in keepers if hasattr(k, "state_dict") and hasattr(k, "load_state_dict")), None)
         self.reads_ahead = loader.num_workers > 0 and self._keeper is None
         self._latest: object = None
