@@ -71,7 +71,7 @@ class Background:
             ending.at_end(at_end)
             # Python shuts thread pools down before it runs exit handlers, and clients of object storage need them.
             # This runs earlier still, being registered after the pools' own.
-            threading._register_atexit(lambda: process != os.getpid() or self.wait())  # type: ignore[attr-defined]
+            threading._register_atexit(lambda: self.wait() if process == os.getpid() else None)  # type: ignore[attr-defined]
         self._save = save = _Save()
         save.set_running_or_notify_cancel()
         threading.Thread(target=run, name="fabric-save", daemon=True).start()

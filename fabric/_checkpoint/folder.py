@@ -75,17 +75,17 @@ def divide(state: dict[str, Any], channel: Channel, pieces: Any) -> Parts:
 def write(folder: Place, parts: Parts, channel: Channel) -> None:
     """Write this rank's blocks and, on rank 0, commit the checkpoint. All ranks call this."""
     new = channel.together(lambda: channel.rank == 0 and not folder.kind())
-    channel.together(lambda: channel.rank or manifest.tidy(folder))
+    channel.together(lambda: manifest.tidy(folder) if channel.rank == 0 else None)
     try:
         written = channel.values(channel.together(lambda: _write_blocks(folder, parts, channel.rank)))
-        channel.together(lambda: channel.rank or _commit(folder, parts, written))
+        channel.together(lambda: _commit(folder, parts, written) if channel.rank == 0 else None)
     except Exception:
         if channel.rank == 0:
             manifest.tidy(folder, failed=parts.save)
         if new and not folder.names():
             folder.remove()
         raise
-    channel.together(lambda: channel.rank or manifest.tidy(folder))
+    channel.together(lambda: manifest.tidy(folder) if channel.rank == 0 else None)
 
 
 def _sums(writer: Writer) -> dict[str, int]:

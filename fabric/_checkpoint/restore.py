@@ -150,7 +150,7 @@ class Restore:
         if self._strict and (lacking := sorted(optimizer.defaults.keys() - _LATER_OPTIONS - groups[0].keys())):
             name = type(optimizer).__name__
             raise self._misfit(path, f"is the state of another optimizer than {name}: it lacks {lacking}")
-        parameters = {}
+        parameters: dict[Any, Tensor] = {}
         for group, live in zip(groups, optimizer.param_groups, strict=True):
             parameters.update(zip(group["params"], live["params"], strict=True))
             group.update({name: live[name] for name in _KERNELS & live.keys()})
