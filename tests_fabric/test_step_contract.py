@@ -447,8 +447,10 @@ def test_parameters_that_some_ranks_do_not_use(fabric):
             return self[head](x)
 
     model = Heads(nn.Linear(1, 1, bias=False) for _ in range(4))
-    model, _ = fabric.setup(model, sgd(model))
+    model, optimizer = fabric.setup(model, sgd(model))
     fabric.backward(model(torch.tensor([6.0], device=fabric.device), fabric.global_rank).sum())
+    if fabric.device.type == "xla":  # which reduces only for a clip or a step
+        optimizer.step()
     found = [None if head.weight.grad is None else head.weight.grad.item() for head in model]
     assert found == [6 / fabric.world_size] * fabric.world_size + [None] * (4 - fabric.world_size)
 

@@ -195,7 +195,7 @@ def _one_leg(fabric, source, target, until):
     if source:
         fabric.load(source, state)
     checkpoints.train(fabric, state, until)
-    fabric.save(target, state)
+    fabric.save(target, state, blocking=False).result()
     return weights(state["model"])
 
 
