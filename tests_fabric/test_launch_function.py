@@ -1,5 +1,6 @@
 """`launch(function)` by spawn and fork."""
 
+import multiprocessing
 import os
 import sys
 import threading
@@ -81,6 +82,16 @@ def test_a_failure_that_cannot_travel_is_described_and_the_next_launch_works(mak
     with pytest.raises(RankFailedError, match=message):
         fabric.launch(fail_on_rank_one, make_error)
     assert fabric.launch(lambda fabric: fabric.all_reduce(1, reduce_op="sum")) == 2
+
+
+def test_a_forked_ranks_own_children_end_well():
+    def scenario(fabric):
+        child = multiprocessing.get_context("fork").Process(target=int)
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert forked().launch(scenario) == 0
 
 
 def test_a_result_that_cannot_be_pickled_is_an_error():

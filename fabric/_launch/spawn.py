@@ -6,8 +6,9 @@ import os
 import pickle
 import signal
 import sys
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -34,22 +35,29 @@ def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: 
     context: Any = multiprocessing.get_context(start_method)
     workers: list[Worker] = []
 
-    def start(cluster: Cluster) -> None:
-        ours, theirs = context.Pipe()
-        with theirs:
-            process = context.Process(target=_rank, args=(payload, cluster, theirs))
-            process.start()
-        workers.append(Worker(cluster.ranks.global_rank, process.pid, lambda: process.exitcode, ours))
+    refused: list[BaseException] = []
+
+    def start_all() -> None:
+        try:
+            for cluster in clusters:
+                ours, theirs = context.Pipe()
+                with theirs:
+                    process = context.Process(target=_rank, args=(payload, cluster, theirs))
+                    process.start()
+                poll = partial(getattr, process, "exitcode")
+                workers.append(Worker(cluster.ranks.global_rank, process.pid, poll, ours))
+        except BaseException as error:
+            refused.append(error)
 
     with holder or contextlib.nullcontext(), signals.overheard() as heard:
-        try:
-            # From a new thread: a child forked from one that has used OpenMP hangs in its first parallel loop.
-            with ThreadPoolExecutor(1) as fresh:
-                list(fresh.map(start, clusters))
-        except BaseException:
+        # From a new thread: a child forked from one that has used OpenMP hangs in its first parallel loop.
+        # Not from a pool's, which the rank's own children would try to join as they exit.
+        (fresh := threading.Thread(target=start_all)).start()
+        fresh.join()
+        if refused:
             for worker in workers:
                 worker.kill()
-            raise
+            raise refused[0]
         failure = supervise(workers, lambda: heard, grace_period(), tell=not is_supervised())
     if failure is None:
         results = (pickle.loads(worker.payload) for worker in workers if worker.payload)
@@ -96,4 +104,4 @@ def _rank(task: Callable[[], Any] | bytes, cluster: Cluster, channel: Connection
             ending.report(error)
         ending.finish_or_die()
     ending.flush()
-    os._exit(status)  # a fork must not run the exit handlers of the thread pool that made it
+    os._exit(status)  # a fork must not run its parent's exit handlers
