@@ -50,7 +50,8 @@ def test_the_gan_draws_several_kinds_of_digit(run):
     samples = ink.view(8, 10, 8, 10)[:, 1:9, :, 1:9].transpose(1, 2).reshape(64, 64)
     real, labels = map(torch.tensor, load_digits(return_X_y=True))
     distance, nearest = torch.cdist(samples, real.float() / 16).min(1)
-    assert distance.mean() < 1.9  # the same pixels in another order are at 3, and real digits at 1 from each other
+    assert distance.mean() < 1.9
+    assert torch.cdist(samples.roll(4, 1), real.float() / 16).min(1).values.mean() > 1.9  # so the limit tells
     assert len(labels[nearest].unique()) >= 6
 
 

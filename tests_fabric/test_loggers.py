@@ -106,6 +106,18 @@ def test_device_tensors_wait_in_order_until_a_checkpoint(tmp_path):
     assert [int(row["step"]) for row in table(fabric.logger.log_dir)] == list(range(300))
 
 
+def test_every_rank_ends_its_step_before_rank_0_waits_for_a_value(tmp_path):
+    def log_and_save(fabric):
+        cuts = []
+        fabric.accelerator.end_step = lambda: cuts.append(fabric.accelerator.waits)
+        fabric.log("a", torch.empty((), device="meta"))
+        fabric.save(tmp_path / "state.ckpt", {"step": 1})
+        return fabric.gather([cuts[:1]])
+
+    fabric = Fabric(accelerator=SlowDevice(), devices=2, strategy="ddp_fork", loggers=Recorder())
+    assert fabric.launch(log_and_save) == [[0], [0]]
+
+
 def test_another_librarys_logger_is_up_to_date_when_it_is_asked_for():
     fabric = Fabric(accelerator=SlowDevice(), loggers=Recorder())
     fabric.log("a", torch.empty((), device="meta"))

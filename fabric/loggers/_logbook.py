@@ -34,7 +34,7 @@ class Logbook:
                 raise ConfigError(f"{logger!r} is not a logger. Give an object with log_metrics: CSVLogger('logs').")
         self._loggers, self.strategy = loggers, strategy
         self._waiting: deque[tuple[Any, list[_Late]]] = deque()
-        self._met, self._flushes_in = False, 0
+        self._met, self._on_device, self._flushes_in = False, False, 0
         self._claim()
 
     @property
@@ -90,6 +90,7 @@ class Logbook:
                 name = tree.show_path(path[1:], ("metrics", "step")[path[0]])
                 raise ConfigError(f"{name} has the shape {list(value.shape)}. Log one number, such as its mean.")
             value = shards.whole(value)
+            self._on_device |= not value.is_cpu
             if not writes or value.is_cpu:
                 return value.item() if writes else None
             late.append(_Late(self.strategy.accelerator.fetch(value)))
@@ -117,6 +118,9 @@ class Logbook:
 
     def flush(self) -> None:
         """Write everything out. Called before each save, and at exit."""
+        if self._on_device:  # on XLA a value may come from a collective that runs only once every rank cuts its graph
+            self._on_device = False
+            self.strategy.accelerator.end_step()
         self.deliver()
         for logger in self._loggers if self.strategy.is_global_zero else ():
             if hasattr(logger, "save"):

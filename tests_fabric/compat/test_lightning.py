@@ -2,6 +2,7 @@
 
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,22 @@ def test_each_library_loads_the_others_checkpoint(tmp_path):
         assert loaded["step"] == 2
         assert_close(loaded["model"].state_dict(), saved["model"].state_dict())
         assert_close(loaded["optimizer"].state_dict()["state"], saved["optimizer"].state_dict()["state"])
+
+
+def test_a_lightning_module_hears_calls_and_logs():
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def on_train_start(self):
+            self.log("ranks", float(self.fabric.world_size))
+
+    for kind in (lightning.Fabric, Fabric):
+        logger = mock.Mock()
+        fabric = kind(accelerator="cpu", loggers=[logger])
+        fabric.setup(Model())
+        fabric.call("on_train_start")
+        (call,) = logger.log_metrics.call_args_list
+        assert (call.kwargs.get("metrics") or call.args[0]) == {"ranks": 1.0}
 
 
 def test_lightnings_mlflow_logger_serves_as_a_logger(tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ result["alone"] = [fabric.all_gather(torch.ones(2)), fabric.all_reduce(torch.one
 with torch.device("meta"):
     model, x = Model(), torch.ones(5, 4)
 flops = measure_flops(model, lambda: model(x), lambda output: output["out"].sum())
-monitor = ThroughputMonitor(fabric, window_size=3, available_flops=1e4)
+monitor = ThroughputMonitor(fabric, window_size=3)
 for step in range(1, 6):
     monitor.update(time=step / 2, batches=step, samples=5 * step, lengths=20 * step, flops=flops)
 rates = monitor.compute_and_log(step=5)
