@@ -41,6 +41,11 @@ def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def _held() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # memory that was freed, but is still resident, would hide a copy
+    return _resident("VmRSS")
+
+
 def _extra_memory(library: str, call: str, folder: Path, fresh: bool = False) -> float:
     fabric, path = _fabric(library), folder / f"{library}.ckpt"
     small = _state(fabric, 10**4)  # so that imports on first use are not counted
@@ -49,12 +54,11 @@ def _extra_memory(library: str, call: str, folder: Path, fresh: bool = False) ->
     state = _state(fabric)
     if fresh:
         state["optimizer"].state.clear()
-    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed, but is still resident, would hide a copy
+    before = _held()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _resident("VmRSS")
     getattr(fabric, call)(path, state)
     peak = _resident("VmHWM")
-    return (peak - (max(before, _resident("VmRSS")) if fresh else before)) / SIZE
+    return (peak - (_held() if fresh else before)) / SIZE  # at start-up, the optimizer state that stays is not extra
 
 
 def _seconds(call: Callable[[], Any]) -> float:
