@@ -19,7 +19,10 @@ RUN = {
 
 # (Lightning's value, ours). Each is on the migration page.
 DIFFERENCES = {
-    "precisions": {"16-mixed": ("torch.bfloat16", "torch.float16")},
+    "precisions": {
+        "16-mixed": ("torch.bfloat16", "torch.float16"),
+        "marked method": ("torch.float32", "torch.bfloat16"),
+    },
     "collectives": {
         "integer type": ("torch.int32", "torch.int64"),
         "integer mean": (1, pytest.approx(5 / 3)),

@@ -34,7 +34,7 @@ for precision in ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed"):
     with fabric.init_tensor():
         x = fabric.to_device(torch.randn(5, 4))
     for _ in range(3):
-        fabric.backward(model.score(x), model=model)
+        fabric.backward(model(x)["out"].square().mean(), model=model)
         for optimizer in optimizers:
             fabric.clip_gradients(model, optimizer, clip_val=0.05)
             optimizer.step()
@@ -43,6 +43,9 @@ for precision in ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed"):
         product = x @ x.T
     facts = [fabric.strategy.precision.precision, str(model.device), isinstance(optimizers[0], torch.optim.SGD)]
     result[precision] = [model(x), model.computed_in, dict(model.module.state_dict()), product, facts]
+    if precision == "bf16-mixed":
+        model.score(x)
+        result["marked method"] = model.computed_in
 result["16-mixed"] = result["16-mixed"][1]
 
 fabric = Fabric(accelerator=CPUAccelerator())
