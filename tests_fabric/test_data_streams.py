@@ -172,6 +172,7 @@ def test_hugging_face_datasets(job, tmp_path):
         for build, stops, options in [
             (lambda: DataLoader(table, 5, shuffle=True), [2, -1], {}),
             (lambda: DataLoader(stream(), 5), [1, 2, -1], {"split_stream": True}),
+            (lambda: DataLoader(stream().shuffle(0, buffer_size=5).map(dict), 5), [1, 2], {"split_stream": True}),
             (lambda: DataLoader(stream().shuffle(0, buffer_size=5), 5, num_workers=1), [2], {"split_stream": True}),
             (own_share, [2, -1], {"use_distributed_sampler": False}),
         ]:

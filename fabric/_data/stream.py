@@ -29,6 +29,7 @@ class StreamSource(Source):
         self._size = loader.batch_size or 1
         # Workers advance copies of the data set, so its own state tells the position only without them.
         keepers: tuple[Any, ...] = (self.loader, *([] if loader.num_workers else [loader.dataset]))
+        keepers = () if _has_shuffle_buffer(getattr(loader.dataset, "_ex_iterable", None)) else keepers
         self._keeper = next((k for k in keepers if hasattr(k, "state_dict") and hasattr(k, "load_state_dict")), None)
         self.reads_ahead = loader.num_workers > 0 and self._keeper is None
         self._latest: object = None
@@ -110,6 +111,12 @@ class StreamSource(Source):
                     f"{name}={saved[name]}. Resume with that, or from the end of an epoch. Only with split_stream=True "
                     "can the number of ranks change."
                 )
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    """A Hugging Face stream's own state leaves that buffer out, and would lose its samples."""
+    inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
+    return type(stage).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))
 
 
 def _rows(batch: Any) -> int:
