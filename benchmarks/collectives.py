@@ -23,7 +23,7 @@ def all_reduce(fabric: Fabric, peers: list[str]) -> list[Row]:
             partial(other.reduce, reduction="sum") if name == ACCELERATE else partial(other.all_reduce, reduce_op="sum")
         )
     cases = [
-        ("a dict of 20 scalars", "20 gloo calls", {f"metric {n}": torch.zeros(()) for n in range(20)}, 5, 0.05),
+        ("a dict of 20 scalars", "20 gloo calls", {f"metric {n}": torch.zeros(()) for n in range(20)}, 10, 0.05),
         ("1 MB", "gloo", torch.zeros(2**18), 10, 0.2),
         ("32 MB", "gloo", torch.zeros(2**23), 1, 0.35),
     ]

@@ -99,7 +99,15 @@ def measure() -> tuple[list[Row], list[tuple[str, str]]]:
     options = {"batch_size": None, "num_workers": 2, "persistent_workers": True}
     loops = {name: loop(name == OURS, ConvNet(), DataLoader(Images(), **options), "cuda") for name in (RAW, OURS)}
     seconds, ratios = interleave(loops, rounds=10)
-    rows.append(Row("step of an image model fed from a host loader", "raw loop", seconds / len(Images()), ratios, 0.90))
+    rows.append(
+        Row(
+            "step of an image model fed from a host loader",
+            "raw loop with plain .to(device)",
+            seconds / len(Images()),
+            ratios,
+            0.90,
+        )
+    )
     return rows, memory
 
 

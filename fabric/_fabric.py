@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, TypeVar, overload
 
@@ -258,11 +258,8 @@ class Fabric:
 
     def _setup_optimizer(self, optimizer: Optimizer) -> Any:
         self._setup.check_optimizer(optimizer)
-        if any(hasattr(callback, "on_after_optimizer_step") for callback in self._callbacks):
-            optimizer.register_step_post_hook(
-                lambda *_: self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
-            )
-        return self._setup.optimizer(optimizer)
+        after = partial(self.call, "on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
+        return self._setup.optimizer(optimizer, after if self._callbacks else None)
 
     @overload
     def setup_dataloaders(self, first: DataLoader[Any], /, **options: bool) -> FabricLoader: ...

@@ -24,7 +24,7 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
             raise ConfigError(f"{name}={value.__name__} is a class. Give an instance: {value.__name__}().")
     named = None if isinstance(accelerator, Accelerator) else accelerator
     config = Config.parse(named, None if isinstance(strategy, Strategy) else strategy, devices, num_nodes, precision)
-    cluster = group.find_cluster()
+    job = cluster = group.find_cluster()
     if isinstance(strategy, SingleDeviceStrategy):
         config = _on_one_device(config, strategy.device)
         if cluster is not None and cluster.ranks.world_size > 1:
@@ -42,12 +42,15 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
     if accelerator.name == "xla" and cluster is not None:
         _check_one_process(cluster)
         cluster = None  # the runtime knows the job, and its launcher starts the ranks
+    if job is not None and cluster is None and config.devices == 1 and accelerator.name == "cuda":
+        config = replace(config, devices=(job.ranks.local_rank % max(accelerator.auto_device_count(), 1),))  # its own
     found = _devices(accelerator, config, cluster)
     if not isinstance(strategy, Strategy):
         size = cluster.ranks.world_size if cluster else len(found) * (config.num_nodes or 1)
         strategy = strategy_named(config.strategy, accelerator, size, launched=cluster)
-    accelerator.check(Precision(config.precision or "32-true"))
-    strategy.bind(accelerator, Precision(config.precision or "32-true"), found, config.num_nodes or 1, cluster)
+    precision = Precision(config.precision or "32-true")
+    accelerator.check(precision)
+    strategy.bind(accelerator, precision, found, config.num_nodes or 1, cluster)
     return strategy
 
 

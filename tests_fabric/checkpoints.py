@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 from fabric import Fabric
-from fabric._cli import main
 from fabric.strategies import SingleDeviceStrategy
 from tests_fabric.harness import assert_same, lm_loss, share, tiny_lm, token_batches, weights
 
@@ -80,6 +78,10 @@ def flip(path, at=None, mask=0xFF):
 
 def run(*args, status=0):
     """Run the `fabric` command in this process, and return what it printed."""
+    from click.testing import CliRunner  # a machine that only runs the CUDA tests need not have click
+
+    from fabric._cli import main
+
     result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output

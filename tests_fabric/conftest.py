@@ -1,7 +1,11 @@
 import os
+import sys
 
 # torch_xla and S3 clients would otherwise call a cloud metadata address.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true")
+# With a GPU in sight, torch refuses backward in a rank forked after one. So the CUDA tests run apart: `-m cuda`.
+if not any(word in ("cuda", "-mcuda") for word in sys.argv) and "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
@@ -26,7 +30,7 @@ def pytest_collection_modifyitems(items):
     if not torch.cuda.device_count():
         for item in items:
             if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and `-m cuda`"))
 
 
 @pytest.fixture(autouse=True)

@@ -61,7 +61,9 @@ class Job:
             return [pickle.loads(result) for result in results]
         if self.strategy is None:
             return [scenario(Fabric(**options), *args, **kwargs)]
-        strategy = self.strategy(start_method="fork" if self.accelerator == "cpu" else "spawn")
+        strategy = self.strategy(
+            start_method="fork" if self.accelerator == "cpu" and not torch.cuda.device_count() else "spawn"
+        )
         with mock.patch.dict(os.environ, self.env):
             return [pickle.loads(result) for result in Fabric(strategy=strategy, **options).launch(call)]
 

@@ -69,7 +69,7 @@ def test_the_input_receives_the_result_where_it_can(fabric):
         torch.tensor(int(rank), device=fabric.device),
         torch.tensor(rank, device=fabric.device, requires_grad=True),
     )
-    for data in (plain, strided, [counted, trained], torch.tensor(rank, device=fabric.device).expand(2)):
+    for data in (plain, strided, counted, [counted, trained], torch.tensor(rank, device=fabric.device).expand(2)):
         for result in torch.utils._pytree.tree_leaves(fabric.all_reduce(data)):
             assert_close(result, mean.expand(result.shape))
             assert not result.requires_grad

@@ -52,3 +52,13 @@ def test_a_batch_is_not_overwritten_while_a_slow_step_reads_it(fabric):
         torch.cuda._sleep(10**7)
         sums.append(x.mean(1))
     assert torch.cat(sums).tolist() == list(range(64))
+
+
+def _awkward(rows):
+    return nn.utils.rnn.pack_sequence([torch.ones(2, 1)] * len(rows)), torch.arange(3).expand(len(rows), 3)
+
+
+@on_ranks(["cuda"])
+def test_batches_that_cannot_simply_be_pinned(fabric):
+    for packed, expanded in fabric.setup_dataloader(DataLoader(range(4), 2, collate_fn=_awkward, num_workers=1)):
+        assert packed.data.is_cuda and packed.batch_sizes.is_cpu and expanded.is_cuda

@@ -242,3 +242,16 @@ def test_ranks_whose_calls_return_before_the_device_makes_them_are_compared_afte
                 pass
     until(lambda: len(verdicts) == 2)
     assert re.search(r"rank 0: all_reduce .*\n +rank 1: backward ", str(verdicts[0]))
+
+
+def _an_extra_batch_on_the_gpu(fabric):
+    model = fabric.setup(tiny_lm())
+    for _ in range(1 + fabric.global_rank):
+        fabric.backward(lm_loss(model, *fabric.to_device(token_batches(1)[0])))
+    fabric.barrier()
+
+
+@jobs(["cuda-gloo2"])
+def test_a_backward_pass_on_a_gpu_has_its_line(job):
+    first, second = calls_named(job, _an_extra_batch_on_the_gpu)
+    assert (first[0], second[0]) == ("barrier", "backward") and second[1].startswith("fabric.backward(")

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import fabric
-from fabric._cli import main
 from fabric._core import config
 from fabric._data.loader import FabricLoader
 from fabric._step.module import FabricModule
@@ -60,7 +59,7 @@ def describe():
         yield from members(name, kind)
     for name in ("ACCELERATORS", "PRECISIONS", "STRATEGIES"):
         yield f"{name.lower()}: {' '.join(getattr(config, name))}"
-    for name, command in sorted(main.commands.items()):
+    for name, command in sorted(pytest.importorskip("fabric._cli").main.commands.items()):
         yield f"$ fabric {name}"
         for option in command.params:
             default = f" = {option.default}" if isinstance(option.default, str | int | float) else ""

@@ -429,3 +429,53 @@ def test_ddps_own_arguments(options):
 
     for env in ({}, GLOO):
         assert_close(Job(partial(DDPStrategy, **options), 3, env=env).run(train)[2], Job().run(train)[0])
+
+
+@pytest.mark.parametrize("change", ["new layer", "dtype"])
+@on_ranks(["ddp2", "ddp3-flat", "zero2"])
+def test_a_model_changed_after_set_up_stays_synchronised(fabric, change):
+    torch.manual_seed(fabric.global_rank)
+    model = fabric.setup(nn.Sequential(nn.Linear(2, 2)))
+    model.append(nn.Linear(2, 2)) if change == "new layer" else model.double()
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.1))
+    fabric.backward(model(torch.randn(3, 2, dtype=model[0].weight.dtype)).square().mean())
+    optimizer.step()
+    assert_same(weights(model), fabric.broadcast(weights(model)))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-true"])
+@on_ranks(["single", "zero2"])
+def test_the_callback_after_a_step_sees_its_result(fabric, precision):
+    class Recorder:
+        def on_after_optimizer_step(self):
+            self.seen = weights(model)
+
+    recorder, model = Recorder(), tiny_lm()
+    own = Fabric(
+        accelerator="cpu", strategy="zero" if fabric.world_size > 1 else "auto", precision=precision, callbacks=recorder
+    )
+    model, optimizer = own.setup(model, torch.optim.SGD(model.parameters(), lr=1))
+    own.backward(lm_loss(model, *token_batches(1)[0]) / 100)
+    optimizer.step()
+    assert not optimizer.step_was_skipped
+    assert_same(recorder.seen, weights(model))
+
+
+def test_gradients_of_a_bare_backward_are_saved_until_they_are_stepped(tmp_path):
+    def parts():
+        fabric, model = Fabric(accelerator="cpu"), nn.Linear(1, 1)
+        return fabric, dict(zip("mo", fabric.setup(model, torch.optim.SGD(model.parameters())), strict=True))
+
+    def saved_gradient():
+        fabric.save(tmp_path / "a", state)
+        other, fresh = parts()
+        other.load(tmp_path / "a", fresh)
+        return fresh["m"].bias.grad
+
+    fabric, state = parts()
+    for _ in range(2):
+        state["o"].zero_grad()
+        state["m"](torch.ones(1)).sum().backward()
+        assert saved_gradient() == 1
+        state["o"].step()
+        assert saved_gradient() is None

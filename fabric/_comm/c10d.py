@@ -78,10 +78,11 @@ def _unframe(frame: bytes) -> bytes:
 class C10dTransport(Transport):
     """Runs on a torch.distributed process group."""
 
-    def __init__(self, group: Any, store: dist.Store, watch: Watch, messages: Messages | None = None) -> None:
+    def __init__(self, group: Any, store: dist.Store, watch: Watch, device: torch.device) -> None:
         self.name, self.rank, self.size = dist.get_backend(group), group.rank(), group.size()
         self._group, self._store, self._watch = group, store, watch
-        self._messages = messages or Messages.over(dist.PrefixStore("messages", store), self.rank, self.size, watch)
+        self._own_device, self._takes_cpu = device, torch.device("cpu") in group._device_types
+        self._messages = Messages.over(dist.PrefixStore("messages", store), self.rank, self.size, watch)
         self._others: dict[Any, Transport] = {}
 
     def exchange(self, message: bytes) -> list[bytes]:
@@ -112,13 +113,15 @@ class C10dTransport(Transport):
 
     def _device(self, tensor: Tensor) -> torch.device:
         """NCCL takes only CUDA tensors; gloo takes no MPS ones."""
-        if self.name == "nccl":
-            return torch.device("cuda", torch.cuda.current_device())
-        return tensor.device if tensor.is_cuda else torch.device("cpu")
+        if tensor.is_cuda:
+            return tensor.device
+        return torch.device("cpu") if self._takes_cpu else self._own_device
 
     def aside(self) -> Transport:
         if "aside" not in self._others:
-            self._others["aside"] = C10dTransport(self._group, dist.PrefixStore("aside", self._store), Watch())
+            self._others["aside"] = C10dTransport(
+                self._group, dist.PrefixStore("aside", self._store), Watch(), self._own_device
+            )
         return self._others["aside"]
 
     def subgroup(self, group: Any) -> Transport:
@@ -126,7 +129,7 @@ class C10dTransport(Transport):
             raise UsageError(f"group={group!r} is not a process group that this rank is in. Only its ranks may call.")
         if group not in self._others:
             store = dist.PrefixStore(f"group/{group.group_name}", self._store)
-            self._others[group] = C10dTransport(group, store, Watch())
+            self._others[group] = C10dTransport(group, store, Watch(), self._own_device)
         return self._others[group]
 
 

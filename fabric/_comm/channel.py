@@ -25,7 +25,9 @@ class Channel:
         self.rank, self.size = transport.rank, transport.size
         self._posted: deque[Callable[[bool], list[bytes] | None]] = deque()
         self._auditing = threading.RLock()
-        watch.audit = lambda: self._audit(wait=False)
+        self.subgroups: list[Channel] = []
+        """Their checks are finished with this channel's."""
+        watch.audit = lambda: self.settle(wait=False)
 
     def meet(
         self, subject: object = None, payload: bytes = b"", describe: Callable[[], list[str]] = list
@@ -49,10 +51,11 @@ class Channel:
         self._posted.append(self.transport.post(self._header(subject) + account.encode()))
         self._audit(wait=False)
 
-    def settle(self) -> None:
-        """Finish the checks that `meet_later` began."""
-        if self._posted:
-            self._audit(wait=True)
+    def settle(self, wait: bool = True) -> None:
+        """Finish the checks that `meet_later` began or, without `wait`, those whose answers have come."""
+        for channel in (self, *self.subgroups):
+            if channel._posted:
+                channel._audit(wait)
 
     def _header(self, subject: object) -> bytes:
         name = zlib.crc32(self.watch.name.encode()).to_bytes(_NAME, "little")

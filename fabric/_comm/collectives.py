@@ -1,6 +1,7 @@
 """The collectives on nested data: what each returns, and what it refuses."""
 
 import functools
+import hashlib
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -12,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from fabric._comm.c10d import as_bytes
 from fabric._comm.channel import Channel
 from fabric._comm.joining import join
-from fabric._comm.transport import COMBINE, flatten, unflatten
+from fabric._comm.transport import flatten, unflatten
 from fabric._comm.watch import Watch
 from fabric._core import tree
 from fabric._core.config import choose
@@ -25,6 +25,8 @@ from fabric.errors import ConfigError
 
 T = TypeVar("T")
 _OPS = ("sum", "mean", "avg", "min", "max", "product")
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SMALL: dict[str, Any] = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
 _INLINE_BYTES = 960  # this much travels in the message that checks the call, and needs no round of its own
 
 
@@ -32,7 +34,7 @@ class Collectives:
     """See the methods of the same names on `Fabric`."""
 
     def __init__(self, channel: Channel, device: torch.device) -> None:
-        self.channel, self.device = channel, device
+        self.channel, self.device, self._on_cpu = channel, device, device.type == "cpu"
         self.transport, self.watch, self.rank, self.size = channel.transport, channel.watch, channel.rank, channel.size
         self._subgroups: dict[Any, Collectives] = {}
 
@@ -42,6 +44,7 @@ class Collectives:
             return self
         if group not in self._subgroups:
             self._subgroups[group] = Collectives(Channel(self.transport.subgroup(group), Watch()), self.device)
+            self.channel.subgroups.append(self._subgroups[group].channel)
         return self._subgroups[group]
 
     def barrier(self) -> None:
@@ -79,70 +82,68 @@ class Collectives:
 
     def all_reduce(self, data: Any, reduce_op: Any = "mean") -> Any:
         op = _operation(reduce_op)
-        given, inputs = self._tensors("all_reduce", data)
-        wide = [_widened(tensor.detach() if tensor.requires_grad else tensor, op) for tensor in inputs.values()]
-        groups = _by_dtype(wide)
+        paths, given, tensors, (subject, groups, scalars) = self._tensors("all_reduce", data)
         # A lone tensor is reduced where it lies, if the caller is owed the result there anyway.
-        direct = len(wide) == 1 and wide[0].is_contiguous() and wide[0] is next(iter(given.values()))
-        direct = direct and _writable(wide[0])
-        flats = wide if direct else [flatten([wide[index] for index in group]) for group in groups]
+        lone = len(tensors) == 1 and tensors[0] is given[0] and tensors[0].is_contiguous() and _writable(given[0])
+        lone = lone and _keeps_dtype(given[0], op) and _widened(given[0], op) is given[0]
+        members = [[tensors[index] for index in group] for group in groups]
+        # Metrics are mostly scalars, which join and part at a third of the cost.
+        flats = tensors if lone else [_widened((torch.stack if scalars else flatten)(m).detach(), op) for m in members]
         with self.watch.call("all_reduce"):
-            self._reduce(flats, "sum" if op == "mean" else op, (op, *_subject(inputs)), lambda: _describe(inputs, op))
+            self._reduce(flats, "sum" if op == "mean" else op, op + subject, lambda: _describe(paths, tensors, op))
         if op == "mean":
             flats = [flat.div_(self.size) if _is_inexact(flat) else flat / self.size for flat in flats]
-        if direct and flats[0] is wide[0]:
+        if lone:
             return data
         results: dict[tree.Path, Tensor] = {}
-        paths, targets, sources = list(inputs), [], []
-        for group, flat in zip(groups, flats, strict=True):
-            for index, value in zip(group, unflatten(flat.view(-1), [wide[index] for index in group]), strict=True):
-                path = paths[index]
-                leaf, tensor = given[path], inputs[path]
-                keeps_dtype = _is_inexact(tensor) or not (op == "mean" or (op == "sum" and tensor.dtype == torch.bool))
-                if keeps_dtype and isinstance(leaf, Tensor) and _writable(leaf):
-                    if leaf is tensor:
+        targets, sources = [], []
+        for group, inputs, flat in zip(groups, members, flats, strict=True):
+            fits = _keeps_dtype(inputs[0], op)
+            flat = flat.to(inputs[0].dtype) if fits and flat.dtype != inputs[0].dtype else flat
+            for index, value in zip(group, flat.unbind() if scalars else unflatten(flat, inputs), strict=True):
+                leaf = given[index]
+                if fits and _writable(leaf):
+                    if leaf is tensors[index]:
                         targets.append(leaf)
                         sources.append(value)
                         continue
                     leaf.copy_(value)  # on another device, which XLA's batched copy refuses
-                results[path] = value.to(tensor.dtype) if keeps_dtype else value
+                results[paths[index]] = value
         if targets:
             torch._foreach_copy_(targets, sources)
         return tree.map_leaves(lambda path, leaf: results.get(path, leaf), data) if results else data
 
     def _reduce(self, flats: list[Tensor], op: str, subject: object, describe: Callable[[], list[str]]) -> None:
-        if self.size > 1 and self.device.type == "cpu" and sum(flat.nbytes for flat in flats) <= _INLINE_BYTES:
-            payloads = self.channel.meet(
-                subject, b"".join(as_bytes(flat).numpy().tobytes() for flat in flats), describe
-            )
-            start = 0
-            for flat in filter(Tensor.numel, flats):
-                rows = bytearray().join(payload[start : start + flat.nbytes] for payload in payloads)
-                values = torch.frombuffer(rows, dtype=flat.dtype).view(self.size, *flat.shape)
-                flat.copy_(functools.reduce(COMBINE[op], values.unbind()))
-                start += flat.nbytes
+        if self.size > 1 and self._on_cpu and sum(flat.nbytes for flat in flats) <= _INLINE_BYTES:
+            arrays = [flat.numpy() for flat in flats]  # NumPy, whose calls cost less than torch's
+            payloads, start = self.channel.meet(subject, b"".join(array.tobytes() for array in arrays), describe), 0
+            with np.errstate(all="ignore"):
+                for array in arrays:
+                    rows = [np.frombuffer(payload, array.dtype, array.size, start) for payload in payloads]
+                    array.flat = functools.reduce(_SMALL[op], rows)
+                    start += array.nbytes
             return
         self._check(subject, describe)
         for flat in flats:
             self.transport.all_reduce(flat, op)
 
     def _check(self, subject: object, describe: Callable[[], list[str]]) -> None:
-        if self.size > 1 and self.device.type == "cpu":
+        if self.size > 1 and self._on_cpu:
             self.channel.meet(subject, describe=describe)
         elif self.size > 1:
             self.channel.meet_later(subject, describe)
 
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
-        _, inputs = self._tensors("all_gather", data)
-        tensors = [tensor if sync_grads else tensor.detach() for tensor in inputs.values()]
+        paths, _, inputs, (subject, groups, _) = self._tensors("all_gather", data)
+        tensors = [tensor if sync_grads else tensor.detach() for tensor in inputs]
         if self.size > 1:
             with self.watch.call("all_gather"):
-                self._check(_subject(inputs), lambda: _describe(inputs))
-                for group in _by_dtype(tensors):
+                self._check(subject, lambda: _describe(paths, inputs))
+                for group in groups:
                     rows = _AllGather.apply(torch.cat([tensors[index].reshape(-1) for index in group]), self)
                     for index, part in zip(group, rows.split([tensors[i].numel() for i in group], 1), strict=True):
                         tensors[index] = part.reshape(self.size, *tensors[index].shape).clone()
-        results = dict(zip(inputs, tensors, strict=True))
+        results = dict(zip(paths, tensors, strict=True))
         return tree.map_leaves(lambda path, leaf: results.get(path, leaf), data)
 
     def gather(self, data: Any) -> Any:
@@ -165,26 +166,29 @@ class Collectives:
             [unpack(one, [found[i] for i in sorted(found)]) for one, found in zip(skeletons, received, strict=True)]
         )
 
-    def _tensors(self, call: str, data: Any) -> tuple[dict[tree.Path, Any], dict[tree.Path, Tensor]]:
-        """The leaves as given, and as tensors on the device, in an order that ignores the order of dict keys."""
-        found = [(path, leaf) for path, leaf in tree.leaves(data) if leaf is not None]
-        given = dict(sorted(found, key=lambda item: repr(item[0])) if len(found) > 1 else found)
-        tensors = {}
-        for path, leaf in given.items():
-            if type(leaf) is Tensor and leaf.device == self.device:
-                tensors[path] = leaf
+    def _tensors(self, call: str, data: Any) -> tuple[list[tree.Path], list[Any], list[Tensor], "_Plan"]:
+        """The leaves' paths, the leaves as given and as tensors on the device, and how they travel."""
+        paths, given, tensors, device = [], [], [], self.device
+        for path, leaf in tree.leaves(data):
+            if type(leaf) is Tensor and leaf.device == device:
+                tensor = leaf
+            elif leaf is None:
+                continue
             elif isinstance(leaf, Tensor):
-                tensors[path] = whole(leaf).to(self.device)
+                tensor = whole(leaf).to(device)
             elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
-                tensors[path] = tree.move(torch.from_numpy(np.array(leaf)), self.device)
+                tensor = tree.move(torch.from_numpy(np.array(leaf)), device)
             elif isinstance(leaf, bool | int | float | complex):
-                tensors[path] = torch.full((), leaf, device=self.device)  # fills on the device, and so does not wait
+                tensor = torch.full((), leaf, device=device)  # fills on the device, and so does not wait
             else:
                 raise ConfigError(
                     f"{call} takes tensors and numbers, but {tree.show_path(path)} is a {type(leaf).__name__}. "
                     "fabric.gather() collects any object."
                 )
-        return given, tensors
+            paths.append(path)
+            given.append(leaf)
+            tensors.append(tensor)
+        return paths, given, tensors, _plan(tuple(paths), tuple([(tensor.shape, tensor.dtype) for tensor in tensors]))
 
     def any(self, name: str, flag: bool) -> bool:
         """Whether `flag` is true on some rank. Involves no device."""
@@ -253,25 +257,35 @@ def _widened(tensor: Tensor, op: str) -> Tensor:
     return tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
 
 
-def _writable(tensor: Tensor) -> bool:
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.requires_grad or 0 in tensor.stride():
+def _writable(tensor: Any) -> bool:
+    if type(tensor) not in _PLAIN or tensor.requires_grad:
         return False
-    if tensor._base is not None and tensor._base.numel() < tensor.numel():
-        return False  # expanded, though XLA's strides do not show it
+    if tensor.ndim and (0 in tensor.stride() or (tensor._base is not None and tensor._base.numel() < tensor.numel())):
+        return False  # expanded, which XLA's strides do not show
     return not tensor.is_inference() or torch.is_inference_mode_enabled()
 
 
-def _by_dtype(tensors: list[Tensor]) -> list[list[int]]:
+def _keeps_dtype(tensor: Tensor, op: str) -> bool:
+    """Whether the tensor's own dtype can hold the result."""
+    return _is_inexact(tensor) or not (op == "mean" or (op == "sum" and tensor.dtype == torch.bool))
+
+
+_Plan = tuple[str, list[list[int]], bool]
+
+
+@functools.lru_cache(256)
+def _plan(paths: tuple[tree.Path, ...], kinds: tuple[tuple[torch.Size, torch.dtype], ...]) -> _Plan:
+    """A digest of the leaves, their indices by dtype, and whether all are scalars, whatever the order of keys."""
+    order = sorted(range(len(paths)), key=lambda index: repr(paths[index]))
     groups: dict[torch.dtype, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        groups.setdefault(tensor.dtype, []).append(index)
-    return list(groups.values())
+    for index in order:
+        groups.setdefault(kinds[index][1], []).append(index)
+    described = repr([(paths[index], kinds[index]) for index in order])
+    digest = hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
+    return digest, list(groups.values()), not any(shape for shape, _ in kinds)
 
 
-def _subject(inputs: dict[tree.Path, Tensor]) -> list[Any]:
-    return [(path, *tensor.shape, tensor.dtype) for path, tensor in inputs.items()]
-
-
-def _describe(inputs: dict[tree.Path, Tensor], op: str | None = None) -> list[str]:
-    lines = [f"{tree.show_path(path)} is {t.dtype} of shape {list(t.shape)}" for path, t in inputs.items()]
+def _describe(paths: list[tree.Path], tensors: list[Tensor], op: str | None = None) -> list[str]:
+    pairs = zip(map(tree.show_path, paths), tensors, strict=True)
+    lines = [f"{path} is {tensor.dtype} of shape {list(tensor.shape)}" for path, tensor in pairs]
     return [f"reduce_op={op!r}", *lines] if op else lines

@@ -66,7 +66,7 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
     # The watch has a connection of its own, since the main thread may block on this one.
     own = store.clone() if size > 1 else None  # type: ignore[attr-defined]
     watch = Watch(own, rank, size, timeout.total_seconds(), eager=device.type == "cpu")
-    transport: Transport = C10dTransport(dist.group.WORLD, store, watch)
+    transport: Transport = C10dTransport(dist.group.WORLD, store, watch, device)
     if size > 1:
         _divide_threads(transport, cluster)
     if size > 1 and device.type == "cpu" and cluster.ranks.num_nodes == 1:

@@ -123,4 +123,4 @@ def flatten(tensors: list[Tensor]) -> Tensor:
 def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
     """The reverse of `flatten`, as views."""
     parts = torch._utils._unflatten_dense_tensors(flat, like)
-    return [part if part.numel() else part.view(model.shape) for part, model in zip(parts, like, strict=True)]
+    return [part if model.numel() else part.view(model.shape) for part, model in zip(parts, like, strict=True)]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import sysconfig
+import threading
 import warnings
 from types import FrameType
 
@@ -23,10 +24,15 @@ def is_users(filename: str) -> bool:
 
 def call_site() -> tuple[str, int]:
     """The file and line of the nearest frame of the user's. Cheap enough for every step."""
-    frame: FrameType | None = sys._getframe(1)
+    # Autograd calls hooks for a GPU from a thread of its own, while the main one waits at the user's line.
+    frame = _users(sys._getframe(1)) or _users(sys._current_frames().get(threading.main_thread().ident or 0))
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+
+
+def _users(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+    return frame
 
 
 def show_site(filename: str, line: int) -> str:

@@ -13,6 +13,8 @@ Path = tuple[Any, ...]
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """A container's (key, value) pairs, or None for a leaf."""
+    if type(node) is dict:
+        return list(node.items())
     if isinstance(node, Tensor):
         return None
     if isinstance(node, list | tuple):
@@ -66,7 +68,10 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if items is None:
         yield path, node
     for key, value in items or ():
-        yield from leaves(value, (*path, key))
+        if type(value) is Tensor:  # the common case, without a generator for each
+            yield (*path, key), value
+        else:
+            yield from leaves(value, (*path, key))
 
 
 def show_path(path: Path, root: str = "data") -> str:

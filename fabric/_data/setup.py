@@ -64,7 +64,6 @@ def set_up_loader(
     send = None
     if move and strategy.root_device.type != "cpu":
         send = partial(strategy.accelerator.send, device=strategy.root_device)
-        source.loader.pin_memory |= strategy.accelerator.pins_memory and loader.num_workers > 0
     result = FabricLoader(loader, source, send, backwards)
     if ranks > 1 and not source.per_rank:
         if isinstance(source, IndexedSource) and together:

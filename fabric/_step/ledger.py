@@ -5,6 +5,7 @@ With `S` this rank's sum of weight times gradient, `.grad` is `S * scale / unit`
 """
 
 import heapq
+import weakref
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Ledger:
         self.known = -1
         """How many parameters it had when `spreads` was worked out."""
         self.skipped = False
+        self._stepped_on: tuple[weakref.ref[Tensor], int] | None = None
         self.forget(0)
 
     def forget(self, backwards: int) -> None:
@@ -48,6 +50,21 @@ class Ledger:
         """Unscaled fp32 copies of fp16 gradients, from the time they are final until the step."""
         self._marks: list[tuple[int, int]] = []
         self._was_nonzero: Tensor | None = None
+
+    def note_step(self) -> None:
+        """For a loop in one process that never calls `fabric.backward`, and so has no count of its passes."""
+        grad = self._first_gradient()
+        self._stepped_on = None if grad is None else (weakref.ref(grad), grad._version)
+
+    def changed_since_step(self) -> bool:
+        """Whether there are other gradients than those of the last `note_step`."""
+        grad, known = self._first_gradient(), self._stepped_on
+        return grad is not None and (known is None or known[0]() is not grad or known[1] != grad._version)
+
+    def _first_gradient(self) -> Tensor | None:
+        return next(
+            (p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None), None
+        )
 
     def gradients(self) -> dict[Tensor, Tensor]:
         """Each gradient by its parameter, at full width where there is such a copy."""

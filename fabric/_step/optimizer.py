@@ -56,7 +56,7 @@ def _subclass(kind: type) -> type:
     return type(kind.__name__, (FabricOptimizer, kind), {"__module__": kind.__module__})
 
 
-def wrap(ledger: Ledger, steps: Step, assign: Callable[[Ledger], None]) -> Any:
+def wrap(ledger: Ledger, steps: Step, assign: Callable[[Ledger], None], after_step: Callable[[], None] | None) -> Any:
     """Route the optimizer's step through `steps`. `assign` is told when it gains parameters."""
     optimizer, fields = ledger.optimizer, vars(ledger.optimizer)
     own_step, own_load = fields.setdefault("_fabric_own", (optimizer.step, optimizer.load_state_dict))
@@ -67,12 +67,17 @@ def wrap(ledger: Ledger, steps: Step, assign: Callable[[Ledger], None]) -> Any:
         if steps.plain:
             result = own_step(**kwargs) if closure is None else own_step(closure, **kwargs)
             ledger.stepped_at = steps.backwards
-            return result
-        if ledger.known != sum(len(group["params"]) for group in optimizer.param_groups):
-            assign(ledger)
-            ledger.unreduced.update(spread for spread in ledger.spreads if spread.shared)
-            ledger.final = False
-        return steps.take(ledger, own_step, closure, kwargs)
+            if not steps.backwards:
+                ledger.note_step()
+        else:
+            if ledger.known != sum(len(group["params"]) for group in optimizer.param_groups):
+                assign(ledger)
+                ledger.unreduced.update(spread for spread in ledger.spreads if spread.shared)
+                ledger.final = False
+            result = steps.take(ledger, own_step, closure, kwargs)
+        if after_step is not None:
+            after_step()
+        return result
 
     def load_state_dict(state_dict: dict[str, Any]) -> None:
         # torch casts state to its parameter's dtype, so it must be shown fp32 ones.

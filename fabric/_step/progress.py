@@ -18,7 +18,7 @@ def capture(step: Step, ledger: Ledger) -> tuple[dict[str, Any], dict[str, Any]]
         raise UsageError(
             "Gradients that accumulate_unsharded holds back cannot be saved. Save after an optimizer step."
         )
-    if step.backwards > ledger.stepped_at if step.plain else ledger.pending:
+    if step.is_pending(ledger):
         strategy = step.strategy
         differ = bool(ledger.unreduced) or strategy.replicas_differ
         common["gradients"], own["gradients"] = {}, {}

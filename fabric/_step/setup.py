@@ -1,5 +1,6 @@
 """Setting up modules and optimizers, in either order, so that each optimizer trains the live parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ class Setup:
             self._assign(ledger)
         return FabricModule(spread, entry, strategy.precision, strategy.root_device)
 
-    def optimizer(self, optimizer: Optimizer) -> Any:
+    def optimizer(self, optimizer: Optimizer, after_step: Callable[[], None] | None) -> Any:
         """Set up an optimizer."""
         self._follow_parameters(optimizer)
         ledger = Ledger(self._strategy.update(optimizer), self.step.optimizers)
@@ -85,7 +86,7 @@ class Setup:
         self._assign(ledger)
         drop_foreign_state(ledger)
         self.step.ledgers[ledger] = None
-        return wrap(ledger, self.step, self._assign)
+        return wrap(ledger, self.step, self._assign, after_step)
 
     def _follow_parameters(self, optimizer: Optimizer) -> None:
         """Point the optimizer at the live parameters, and bring its state to where they are."""
@@ -107,7 +108,7 @@ class Setup:
         left = dict.fromkeys(parameters)
         spreads: dict[Spread, list[Any]] = {}
         for spread in sorted(self.step.spreads, key=lambda spread: spread.module in self._loose):
-            own = [parameter for parameter in spread.module.parameters() if parameter in left]
+            own = [parameter for parameter in spread.parameters if parameter in left]
             if own:
                 spreads[spread] = own
                 for parameter in own:

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.autograd import Variable
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric._core import shards
+from fabric._launch import ending
 from fabric._step import clip
 from fabric._step.ledger import Ledger
 from fabric._step.scale import LossScale, unscale
@@ -46,6 +48,8 @@ class Step:
         self._reached: set[Spread] = set()
         self._inside = self._numbered = False
         self._norms: list[Callable[[bool], Tensor | None]] = []
+        if strategy.root_device.type != "cpu":
+            ending.at_end(partial(_check_norms, self._norms, wait=True))
 
     def add(self, spread: Spread) -> None:
         """Follow a set-up module."""
@@ -58,12 +62,18 @@ class Step:
         if spread.shared or not self.plain:
             self.follow()
 
+    def is_pending(self, ledger: Ledger) -> bool:
+        """Whether a backward pass may have reached an optimizer since its last step."""
+        if not self.plain:
+            return ledger.pending
+        return self.backwards > ledger.stepped_at if self.backwards else ledger.changed_since_step()
+
     def follow(self) -> None:
         """Leave the plain path: from now on, note which modules each backward pass reaches."""
         if self.plain:
-            self.plain = False
             for ledger in self.ledgers:
-                ledger.pending = self.backwards > ledger.stepped_at
+                ledger.pending = self.is_pending(ledger)
+            self.plain = False
         for spread in set(self.spreads) - set(self._hooked):
             self._hooked.add(spread)
             hook = _hook(weakref.ref(self), weakref.ref(spread))
@@ -264,9 +274,7 @@ class Step:
 
     def check_norms(self, wait: bool) -> None:
         """Raise for an earlier norm that was not finite, if it has reached the host."""
-        while self._norms and (norm := self._norms[0](wait)) is not None:
-            self._norms.pop(0)
-            _require_finite(norm)
+        _check_norms(self._norms, wait)
 
     def take(self, ledger: Ledger, step: Callable[..., Any], closure: Callable[[], Any] | None, kwargs: Any) -> Any:
         """Take an optimizer's step, by calling its own `step`."""
@@ -323,6 +331,14 @@ def _hook(step: "weakref.ref[Step]", spread: "weakref.ref[Spread]") -> Callable[
             live_step.reach(live_spread)
 
     return hook
+
+
+def _check_norms(norms: list[Callable[[bool], Tensor | None]], wait: bool) -> None:
+    while norms and (norm := norms[0](wait)) is not None:
+        norms.pop(0)
+        if not math.isfinite(norm.item()):
+            norms.clear()  # those that follow are no news
+            _require_finite(norm)
 
 
 def _require_finite(norm: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core.tree import leaves, map_tensors, move
+from fabric._core.tree import children, move, rebuild
 from fabric.accelerators._base import Accelerator
 
 
@@ -46,11 +46,10 @@ class CUDAAccelerator(Accelerator):
         torch.cuda.synchronize(device)
 
     def send(self, batch: Any, device: torch.device) -> Callable[[], Any]:
-        # Only the tensors that can be found are copied on the side stream: each must be tied to the main one.
+        fresh: list[Tensor] = []
         with torch.cuda.stream(_side_stream(device)):
-            sent = map_tensors(lambda t: t.pin_memory().to(device, non_blocking=True) if _can_send(t) else t, batch)
+            sent = _start_copies(batch, device, fresh)
             copied = _side_stream(device).record_event()
-        fresh = [new for (_, new), (_, old) in zip(leaves(sent), leaves(batch), strict=True) if new is not old]
 
         def arrive() -> Any:
             stream = torch.cuda.current_stream(device)
@@ -73,6 +72,15 @@ class CUDAAccelerator(Accelerator):
             return copy if copied.query() else None
 
         return read
+
+
+def _start_copies(node: Any, device: torch.device, fresh: list[Tensor]) -> Any:
+    """An object that has a `.to` of its own knows best what moves, and is left for later."""
+    if isinstance(node, Tensor) and _can_send(node):
+        fresh.append(node.pin_memory().to(device, non_blocking=True))
+        return fresh[-1]
+    items = None if hasattr(node, "to") else children(node)
+    return node if items is None else rebuild(node, [(k, _start_copies(v, device, fresh)) for k, v in items])
 
 
 def _can_send(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from fabric._comm.shared_memory import SharedMemoryTransport
@@ -118,6 +119,12 @@ class _Overlapped(Replicated):
             self._ddp.register_comm_hook(transport, _average_now)
         self._armed = False
         self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
+        self._witness = next(parameter for parameter in self.parameters if parameter.requires_grad)
+        self._accumulator = get_gradient_edge(self._witness).node
+
+    def _was_converted(self) -> bool:
+        """A change of dtype or device gives parameters new gradient accumulators, on which DDP has no hooks."""
+        return self._witness.requires_grad and get_gradient_edge(self._witness).node is not self._accumulator
 
     def training_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -125,7 +132,7 @@ class _Overlapped(Replicated):
                 return function(*args, **kwargs)
             self.forwarded = True
             # The compiler cannot trace DDP. It gets the bare module, and the reduction follows backward.
-            if torch.compiler.is_compiling() or not self.syncing:
+            if torch.compiler.is_compiling() or not self.syncing or self._was_converted():
                 return function(*args, **kwargs)
             vars(self._caller)["function"] = function
             self._armed = True

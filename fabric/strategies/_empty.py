@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fabric._comm.c10d import as_bytes
 from fabric._comm.transport import Transport
 from fabric._core import shards, tree
 from fabric.errors import UsageError
@@ -43,7 +44,7 @@ def fill(module: nn.Module, device: torch.device, transport: Transport, offload:
         if not tensor.is_meta:
             return tensor
         fresh = torch.empty_like(tensor, device="cpu" if offload and shards.is_sharded(tensor) else device)
-        _bytes(fresh).fill_(255)
+        as_bytes(shards.local(fresh).data).fill_(255)
         return fresh
 
     with ties_kept(module):
@@ -75,16 +76,11 @@ def check_filled(module: nn.Module) -> None:
         )
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    part = shards.local(tensor).data
-    return part.as_strided((part.numel(),), (1,)).view(torch.uint8)
-
-
 def _is_empty(tensor: Tensor) -> bool:
     part = shards.local(tensor)
     if part.is_floating_point():
         return bool(part.isnan().any())
-    return part.numel() > 0 and part.is_contiguous() and bool((_bytes(tensor) == 255).all())
+    return part.numel() > 0 and part.is_contiguous() and bool((as_bytes(part) == 255).all())
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

@@ -21,6 +21,8 @@ class Spread:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.parameters: list[Tensor] = list(module.parameters())
+        """Those that it had at set-up. An optimizer treats later ones as belonging to no module."""
         self.syncing = True
         """False inside `no_backward_sync`."""
         self.forwarded = False
@@ -76,7 +78,6 @@ class Replicated(Spread):
         """With `at_step`, gradients are reduced only when they are clipped or stepped."""
         super().__init__(module)
         self.transport, self._at_step = transport, at_step
-        self.parameters: list[Tensor] = list(module.parameters())
         # A buffer that is not saved is a cache or a constant, and its shape may differ by rank.
         self._buffers = [
             (owner, name)
