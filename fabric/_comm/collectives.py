@@ -120,7 +120,7 @@ class Collectives:
             with np.errstate(all="ignore"):
                 for array in arrays:
                     rows = [np.frombuffer(payload, array.dtype, array.size, start) for payload in payloads]
-                    array.flat = functools.reduce(_SMALL[op], rows)
+                    array.flat[:] = functools.reduce(_SMALL[op], rows)
                     start += array.nbytes
             return
         self._check(subject, describe)

@@ -1,5 +1,6 @@
 """What every strategy has: a place in the job, the collectives, and a way to spread a module and its optimizer."""
 
+import functools
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -23,6 +24,12 @@ from fabric.strategies._spread import Spread
 from fabric.strategies._update import Update
 
 T = TypeVar("T")
+
+
+@functools.cache
+def _say_once(line: str, process: int) -> None:
+    """A second Fabric in the same job has nothing new to say."""
+    print(f"fabric: {line}", file=sys.stderr, flush=True)
 
 
 class Strategy(ABC):
@@ -87,7 +94,7 @@ class Strategy(ABC):
         self._comm = Collectives(self.connect(cluster), self.root_device)
         self.connected()
         if self.is_global_zero:
-            print(f"fabric: {self.describe()}", file=sys.stderr, flush=True)
+            _say_once(self.describe(), os.getpid())
 
     def spawn(self, task: Callable[[], T]) -> T:
         """Run `task` in a new process for each rank of this machine, and return the first one's result."""
