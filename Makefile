@@ -69,5 +69,5 @@ $(ENVS)/peers/.ready: Makefile
 $(ENVS)/xla/.ready: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.9.0 torch_xla==2.9.0 $(RUNTIME) psutil pytest pytest-timeout pytest-xdist \
-		scikit-learn tqdm
+		safetensors scikit-learn tqdm
 	touch $@
