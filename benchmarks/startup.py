@@ -70,9 +70,9 @@ def measure() -> list[Row]:
             script = Path(folder, f"train{number}.py")
             script.write_text(SCRIPT.format(setup=SETUPS[name]))
             jobs[name] = partial(start, [*LAUNCHERS[name], str(script)], b"stepped")
-        first_step = interleave(jobs, rounds=5, between=settle)
+        first_step = interleave(jobs, rounds=3, between=settle)
         settle()
-    helps = interleave({name: partial(start, HELP[name], None) for name in names}, rounds=3)
+    helps = interleave({name: partial(start, HELP[name], None) for name in names}, rounds=2)
     return [
         Row("fabric run to the end of a first step", "torchrun", *first_step, 0.70),
         Row("fabric --help", "import torch", *helps, 0.1),
