@@ -1,4 +1,4 @@
-"""Run every benchmark and print the tables. With --write, put them and a plot in docs/performance.md."""
+"""Run the benchmarks and print their tables: all, or those named. --write puts them in docs/performance.md."""
 
 import importlib.metadata
 import os
@@ -51,28 +51,30 @@ def plot(rows: list[Row]) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [row.work for row in rows])
     axes.invert_yaxis()
+    axes.margins(x=0.1)
     axes.set_xlabel("time, as a ratio to plain PyTorch (shorter is faster)")
     axes.legend(loc="upper right")
     figure.savefig(DOCS / "performance.png", dpi=90)
 
 
 def main() -> None:
+    wanted = [word for word in sys.argv[1:] if word != "--write"] or ["speed", "growth", "sharding", "checkpoints"]
     gpu_rows, gpu_memory = gpu.measure()
-    speed = [*step.measure(), *collectives.measure(), *startup.measure(), *gpu_rows]
+    speed = [*step.measure(), *collectives.measure(), *startup.measure(), *gpu_rows] if "speed" in wanted else []
     sections = {
-        "speed": f"{hardware()}\n\n{ratios(speed, PEERS, targets=True)}",
-        "growth": ratios(collectives.growth(), [], targets=False),
-        "sharding": table(["measure", "figure"], [*sharding.measure(), *gpu_memory]),
-        "checkpoints": table(["measure", "figure"], [*checkpoints.measure(), *resume.measure()]),
+        "speed": lambda: f"{hardware()}\n\n{ratios(speed, PEERS, targets=True)}",
+        "growth": lambda: ratios(collectives.growth(), [], targets=False),
+        "sharding": lambda: table(["measure", "figure"], [*sharding.measure(), *gpu_memory]),
+        "checkpoints": lambda: table(["measure", "figure"], [*checkpoints.measure(), *resume.measure()]),
     }
-    print(*sections.values(), sep="\n\n")
-    if "--write" in sys.argv:
-        page = (DOCS / "performance.md").read_text()
-        for name, text in sections.items():
-            before, rest = page.split(f"<!-- {name} -->\n")
-            page = f"{before}<!-- {name} -->\n{text}\n{rest[rest.index('<!-- end -->') :]}"
-        (DOCS / "performance.md").write_text(page)
-        plot(speed)
+    page = DOCS / "performance.md"
+    for name in wanted:
+        print(text := sections[name](), end="\n\n", flush=True)
+        if "--write" in sys.argv:
+            before, rest = page.read_text().split(f"<!-- {name} -->\n")
+            page.write_text(f"{before}<!-- {name} -->\n\n{text}\n\n{rest[rest.index('<!-- end -->') :]}")
+            if name == "speed":
+                plot(speed)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Memory and step time of ZeRO and FSDP for 100M parameters on two ranks, and set-up time by number of tensors."""
 
+import os
 import resource
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -89,6 +91,10 @@ def measure() -> list[tuple[str, str]]:
         ddp = sizes["DDP"][index]
         shares = ", ".join(f"{name} {sizes[name][index] / ddp:.2f}" for name in ("ZeRO", "FSDP"))
         rows.append((f"{what} of a rank, over DDP's {ddp / 2**20:.0f} MiB", shares))
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**20)):
+        ddp, zero, fsdp = (on_ranks(2, memory, strategy=kind)[2] for kind in STRATEGIES.values())
+    what = f"the same peak with `MALLOC_MMAP_THRESHOLD_=1048576`, over DDP's {ddp / 2**20:.0f} MiB"
+    rows.append((what, f"ZeRO {zero / ddp:.2f}, FSDP {fsdp / ddp:.2f}"))
     for name in ("ZeRO", "FSDP"):
         seconds, ratio = on_ranks(2, against_torch, strategy=STRATEGIES[name])
         rows.append((f"{name} step, over torch's parts used by hand ({show_time(seconds)})", f"{ratio:.2f}"))

@@ -63,7 +63,7 @@ def ddp(fabric: Fabric) -> list[Row]:
     cases = [
         ("DDP step, 4 layers of width 128", partial(mlp, 128), (32, 128), 20, 40, 0.55),
         ("DDP step, 4 layers of width 1024", partial(mlp, 1024), (32, 1024), 4, 30, 0.80),
-        ("DDP step, 4-layer transformer", transformer, (8, 128, 256), 1, 20, 1.00),
+        ("DDP step, 4-layer transformer", transformer, (8, 128, 256), 1, 30, 1.00),
     ]
     rows = []
     for work, make, shape, steps, rounds, target in cases:

@@ -63,7 +63,7 @@ class Transport(ABC):
 
     def share(self, tensors: Iterable[Tensor], src: int = 0) -> None:
         """Overwrite any number of tensors with those of rank `src`, in few calls, unseen by autograd."""
-        for bundle in bundles([tensor.data for tensor in tensors]):
+        for bundle in bundles([tensor.data for tensor in tensors], 2**22):  # a large one goes alone, uncopied
             if len(bundle) == 1 and bundle[0].is_contiguous():
                 self.broadcast(bundle[0], src)
                 continue

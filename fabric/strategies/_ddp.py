@@ -115,8 +115,8 @@ class _Overlapped(Replicated):
         super().__init__(module, transport, buffers)
         self._caller = _Caller(module)
         self._ddp = _FixedBuckets(self._caller, **{"gradient_as_bucket_view": True, **kwargs, "init_sync": False})
-        if isinstance(transport, SharedMemoryTransport):
-            self._ddp.register_comm_hook(transport, _average_now)
+        if isinstance(transport, SharedMemoryTransport) and not kwargs.get("skip_all_reduce_unused_params"):
+            self._ddp.register_comm_hook((transport, []), _average_at_last)
         self._armed = False
         self._frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
         self._witness = next(parameter for parameter in self.parameters if parameter.requires_grad)
@@ -163,8 +163,13 @@ class _Overlapped(Replicated):
         return True
 
 
-def _average_now(transport: Transport, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    transport.average(bucket.buffer())
+def _average_at_last(state: tuple[Transport, list[Any]], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """The cores that reduce are those that compute, so nothing overlaps. Waiting for the others once is enough."""
+    transport, waiting = state
     done: torch.futures.Future[Tensor] = torch.futures.Future()
-    done.set_result(bucket.buffer())
+    waiting.append((bucket.buffer(), done))
+    while bucket.is_last() and waiting:
+        buffer, future = waiting.pop(0)
+        transport.average(buffer)
+        future.set_result(buffer)
     return done
