@@ -24,6 +24,7 @@ from fabric._comm.checks import Describe, check_same, checked_exchange
 from fabric._comm.shared_memory import SharedMemoryTransport
 from fabric._comm.transport import LocalTransport, Transport
 from fabric._core import interrupts
+from fabric._core.batch_share import BatchShare
 from fabric._core.packing import dumps_on_cpu, pack, unpack
 from fabric._core.timeline import Activity, Timeline
 from fabric.errors import ConfigError, RankFailedError, UsageError
@@ -50,6 +51,8 @@ class Communicator:
         self.watchdog = transport.watchdog
         self.timeline = Timeline()
         """Where this rank's time goes. Its subgroups have the same one."""
+        self.batch_share = BatchShare()
+        """How much this rank's batch counts. Its subgroups have the same one."""
         self._timeout_seconds = timeout.total_seconds()
         self._subgroups: dict[Any, Communicator] = {}
 
@@ -103,6 +106,7 @@ class Communicator:
                 return self
             self._subgroups[group] = Communicator(transport, self.device, self.timeout)
             self._subgroups[group].timeline = self.timeline
+            self._subgroups[group].batch_share = self.batch_share
         return self._subgroups[group]
 
     def for_background(self, work: Callable[["Communicator"], None]) -> Callable[[], None]:

@@ -129,6 +129,10 @@ class GradientEngine:
             return self.backwards > record.stepped_at
         return gradient_marks(record.parameters) not in ([], record.stepped_on)
 
+    def has_model_in_training(self) -> bool:
+        """Whether a set-up model that an optimizer trains is in training mode."""
+        return any(state.grad_sync.module.training for record in self.registry.optimizers for state in record.states)
+
     # Backward
 
     def backward(self, loss: Tensor, weight: Any, args: Any, kwargs: Any) -> None:
@@ -144,6 +148,11 @@ class GradientEngine:
             weight = self.as_weight(weight)
             self.use_weights()
         self.backwards += 1
+        share = self._comm.batch_share.value
+        if share is not None and weight is None:
+            loss = loss * share
+        elif share == 0 and weight is not None:
+            weight = torch.zeros_like(weight)
         changes_gradients = self.loss_scale is not None or self.uses_weights
         if changes_gradients:
             self._follow_changes()
