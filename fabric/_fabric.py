@@ -529,7 +529,7 @@ class Fabric:
     def backward(
         self, tensor: Tensor, *args: Any, model: Any = None, weight: float | Tensor | None = None, **kwargs: Any
     ) -> None:
-        """Use in place of `tensor.backward()`.
+        """Use in place of `tensor.backward()`. Outside `no_backward_sync`, `.grad` is then that of the global batch.
 
         Args:
             tensor: The loss.
@@ -606,7 +606,7 @@ class Fabric:
         norm_type: float = 2.0,
         error_if_nonfinite: bool | None = None,
     ) -> Tensor:
-        """Clip the optimizer's gradients. They are first weighted, reduced across ranks and unscaled.
+        """Clip the optimizer's gradients, however they are sharded. Any that are not final yet are made so first.
 
         Args:
             module: The model.

@@ -110,7 +110,7 @@ class Checkpointer:
     ) -> Future[None] | None:
         strategy, sharded = self._strategy, self._strategy.sharded_checkpoints
         # A NaN gradient norm that has not been reported yet must stop the save, or it would replace a good checkpoint.
-        self._comm.run_or_raise_all(lambda: self._engine.norm_checks.check(wait=True))
+        self._comm.run_or_raise_all(lambda: self._engine.late_checks.check(wait=True))
         _on_rank_zero(self._comm, lambda: _check_target(place, sharded))
 
         capture = Capture(self._engine, self._loaders)
@@ -174,7 +174,7 @@ class Checkpointer:
 
     def _weights(self, model: nn.Module) -> dict[str, Any]:
         """The state dict that a checkpoint would hold of a model, after the same checks. Its tensors are still live."""
-        self._comm.run_or_raise_all(lambda: self._engine.norm_checks.check(wait=True))
+        self._comm.run_or_raise_all(lambda: self._engine.late_checks.check(wait=True))
         capture = Capture(self._engine, self._loaders)
         weights = capture.run({"model": model}, None)["model"]
         self._warn_if_diverged(capture.parameters)

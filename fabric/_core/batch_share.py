@@ -5,6 +5,7 @@ batch of an epoch may not divide evenly, so a set-up loader says here what this 
 `fabric.backward` multiplies the loss by that.
 """
 
+import weakref
 from collections.abc import Callable
 
 from torch import Tensor
@@ -19,24 +20,31 @@ class BatchShare:
 
         It is 0 for a batch that holds only repeats, and so must count for nothing.
         """
-        self.on_change: Callable[[], None] | None = None
-        self.deferred_factor: Callable[[], float | Tensor | None] = lambda: None
-        """During a backward pass, a factor of this rank's alone that the parameters' gradients get, but not the loss.
+        self.is_in_loss = False
+        """True during `fabric.backward`. In a bare `loss.backward()`, only the parameters' gradients get the share."""
+        self.own_normalizer: Tensor | None = None
+        """During `fabric.backward`, what this rank has divided its loss by, if the ranks have not agreed on that."""
+        self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 
-        After a bare `loss.backward()`, that is `value`.
-        """
+    def listen(self, method: Callable[[], None]) -> None:
+        """Call a bound method after each change of `value`, for as long as its object lives."""
+        self._listeners = [*(listener for listener in self._listeners if listener()), weakref.WeakMethod(method)]
 
     def set(self, value: float | None) -> None:
         """Called by a loader when it yields a batch, and with None when the loop is done with that batch."""
         if value != self.value:
             self.value = value
-            if self.on_change is not None:
-                self.on_change()
+            for listener in self._listeners:
+                if (method := listener()) is not None:
+                    method()
 
     def sum_gradient(self, gradient: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
-        """The backward pass of a collective: the sum of the ranks' gradients, each weighted as that rank's loss is."""
-        factor = self.deferred_factor()
+        """The backward pass of a collective: the sum of the ranks' gradients, each weighted as that rank's loss is.
+
+        Where this rank's gradients have yet to get a factor of its own, they are given it for the sum alone.
+        """
+        factor = self.own_normalizer if self.is_in_loss else self.value
         if factor is None:
             return sum_over_ranks(gradient)
         total = sum_over_ranks(gradient * factor)
-        return total if self.value == 0 and not isinstance(factor, Tensor) else total / factor
+        return total / factor if self.is_in_loss or factor else total

@@ -1,15 +1,15 @@
 """Reducing gradients while backward still runs, through torch's DistributedDataParallel.
 
-It differs from stock DDP in three ways. Its buckets never change: stock DDP regroups them after the first step, which
-changes the order of summing, so that a resumed run would differ in its last bits. Its forward never communicates. And
-it steps aside whenever it cannot do the job, such as after a parameter was frozen or replaced: gradients are then
-averaged when backward ends, as `AllReduceGradSync` always does.
+It differs from stock DDP in four ways. Its buckets never change: stock DDP regroups them after the first step, which
+changes the order of summing, so that a resumed run would differ in its last bits. Its forward never communicates. A
+pass need not reach every parameter. And it steps aside whenever it cannot do the job, such as after a parameter was
+frozen or replaced: gradients are then averaged when backward ends, as `AllReduceGradSync` always does.
 
 Once DDP's reducer is armed, nothing but a backward pass disarms it. So in a loop that calls `fabric.backward`, that
 call arms it rather than the forward, and a forward with no backward pass leaves no trace beyond the step.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,11 +19,11 @@ from torch.autograd.graph import get_gradient_edge
 from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
-from fabric._core import graphs
 from fabric._core.log import logger
 from fabric._core.torch_private import ReversedDDP, child_slots, is_inside_torch_func, parameter_slots
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.kept_gradients import KeptGradients
+from fabric._parallel.unused_parameters import UnusedParameters, make_flags
 from fabric.errors import UsageError
 
 _NO_OVERLAP = "DDPStrategy(overlap=False)"
@@ -35,7 +35,10 @@ class DDPGradSync(AllReduceGradSync):
     def __init__(self, module: nn.Module, comm: Communicator, broadcast_buffers: bool, options: dict[str, Any]) -> None:
         """`options` are arguments of `DistributedDataParallel`."""
         super().__init__(module, comm, broadcast_buffers)
-        self._caller = _Caller(module)
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        finds_unused_itself = options.get("find_unused_parameters") or options.get("static_graph")
+        flags = None if finds_unused_itself else make_flags(trained)
+        self._caller = _Caller(module, flags)
         options = {"gradient_as_bucket_view": True, **options, "init_sync": False, "process_group": comm.process_group}
         self._ddp: _DDP | None = _DDP(self._caller, **options)
         if comm.uses_shared_memory and not options.get("skip_all_reduce_unused_params"):
@@ -46,11 +49,8 @@ class DDPGradSync(AllReduceGradSync):
         """Whether a forward has run through DDP, so that the next backward pass is to be reduced."""
         self._armed = False
         """Whether DDP's reducer expects a backward pass."""
-        self._outputs_left = 0
-        """How many more passes there may be: one for each output of the forwards that DDP has been prepared by."""
-        self._is_half_reduced = False
-        """Whether a pass has filled some of the buckets, and DDP waits for another to fill the rest."""
-        self._bucketed = _Snapshot(module, [parameter for parameter in self.parameters if parameter.requires_grad])
+        self._unused = None if flags is None else UnusedParameters(module, trained, flags)
+        self._bucketed = _Snapshot(module, trained)
         self._kept = KeptGradients(self._bucketed.parameters if options["gradient_as_bucket_view"] else [])
         self._frozen_at_setup = [parameter for parameter in self.parameters if not parameter.requires_grad]
 
@@ -63,18 +63,21 @@ class DDPGradSync(AllReduceGradSync):
             # The compiler and torch.func cannot trace DDP. They get the bare module, and backward is not overlapped.
             if torch.compiler.is_compiling() or is_inside_torch_func():
                 return function(*args, **kwargs)
-            self.require_finished()
             ddp = self._usable_ddp()
             if ddp is None or not self.sync_enabled or self.in_join:
                 return function(*args, **kwargs)
             vars(self._caller)["function"] = function
             self._prepared = True
-            self._armed |= ddp.require_backward_grad_sync
-            output = ddp(*args, **kwargs)
-            self._outputs_left += len(graphs.differentiable(output))
-            return output
+            if ddp.require_backward_grad_sync:
+                self._note_armed()
+            return ddp(*args, **kwargs)
 
         return forward
+
+    def _note_armed(self) -> None:
+        self._armed = True
+        if self._unused is not None:
+            self._unused.begin_pass()
 
     def _usable_ddp(self) -> "_DDP | None":
         """DDP, if its buckets fit the parameters as they are now."""
@@ -86,7 +89,7 @@ class DDPGradSync(AllReduceGradSync):
             return self._ddp
         elif self._armed:
             self._stop_overlapping("a parameter was frozen or replaced after a forward that had no backward pass")
-        self._prepared, self._outputs_left = False, 0
+        self._prepared = False
         return None
 
     @override
@@ -94,7 +97,9 @@ class DDPGradSync(AllReduceGradSync):
         if self._ddp is None:
             return
         self._ddp.remove_hooks()
-        self._ddp, self._kept = None, KeptGradients([])
+        if self._unused is not None:
+            self._unused.close()
+        self._ddp, self._unused, self._kept = None, None, KeptGradients([])
         self._prepared = self._armed = False
         self._bucketed.release()
 
@@ -111,7 +116,6 @@ class DDPGradSync(AllReduceGradSync):
     @override
     def on_first_gradient(self, creates_graph: bool) -> None:
         if creates_graph:
-            self.require_finished()
             self._stop_overlapping("DDP's buckets cannot hold gradients that have a graph")
         elif self._armed:
             self._kept.save()
@@ -123,66 +127,45 @@ class DDPGradSync(AllReduceGradSync):
     @override
     def before_backward(self, loss: Tensor) -> None:
         ddp = self._ddp
-        if ddp is None or not self._prepared or self._is_half_reduced or ddp.static_graph:
+        if ddp is None or not self._prepared or ddp.static_graph:
             return
         # DDP would look for unused parameters from the last forward's output. The loss may use more, or fewer.
         ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
-        ddp.require_backward_grad_sync, self._armed = False, True
+        ddp.require_backward_grad_sync = False
+        self._note_armed()
 
     @override
     def before_step(self) -> None:
         super().before_step()
         if not self._armed:
-            self._prepared, self._outputs_left = False, 0
+            self._prepared = False
 
     @override
     def after_backward(self, may_reduce: bool) -> bool:
         if self._ddp is None or not self._armed:
             is_reduced = super().after_backward(may_reduce)
-            self._prepared, self._outputs_left = False, 0
+            self._prepared = False
             return is_reduced
-        self._outputs_left -= 1
-        self._is_half_reduced = not self._ddp.has_finished_reducing()
-        if self._is_half_reduced:
-            if self._outputs_left <= 0:
-                self.require_finished()
-            return False  # another output, such as a critic's beside an actor's, may get a pass of its own
-        self._prepared, self._armed, self._outputs_left = False, False, 0
+        unused = [] if self._unused is None else self._unused.finish_pass()
+        if not self._ddp.has_finished_reducing():
+            raise UsageError(
+                "This backward pass did not reach every parameter that DDP expected, so DDP cannot finish reducing. "
+                "Leave out find_unused_parameters and static_graph: by default a pass may reach any parameters."
+            )
+        self._prepared = self._armed = False
         self._kept.restore()
+        for parameter in unused:
+            parameter.grad = None
         average_gradients(self._frozen_at_setup, self.comm)  # any that were unfrozen since are in no bucket
         self.broadcast_buffers()
         return True
-
-    @override
-    def require_finished(self) -> None:
-        if self._ddp is not None and self._is_half_reduced:
-            raise UsageError(self._unused_parameters_message(self._ddp))
-
-    @override
-    def reduce(self, parameters: Iterable[Tensor]) -> None:
-        self.require_finished()
-        super().reduce(parameters)
-
-    def _unused_parameters_message(self, ddp: "_DDP") -> str:
-        bucketed = set(self._bucketed.parameters)
-        unused = [name for name, p in self.module.named_parameters() if p.grad is None and p in bucketed]
-        which = f" (not {unused[:8]})" if unused else ""
-        fix = _NO_OVERLAP
-        if not ddp.find_unused_parameters:
-            fix = f"strategy='ddp_find_unused_parameters_true' or {fix}"
-        return f"This backward pass did not reach every parameter{which}, so DDP cannot finish reducing. Use {fix}."
 
     @override
     def explain(self, error: RuntimeError) -> str | None:
         if self._ddp is not None and self._ddp.find_unused_parameters and "graph a second time" in str(error):
             return (
                 "An earlier backward pass has freed this graph. With find_unused_parameters, a pass frees the graphs "
-                f"of all the model's outputs. Give it retain_graph=True, or if they share nothing use {_NO_OVERLAP}."
-            )
-        if self._is_half_reduced and "ready only once" in str(error):
-            return (
-                "A parameter got a gradient twice while DDP waited for others, which the first backward pass had "
-                f"missed. Add the losses up for one pass, or use {_NO_OVERLAP}."
+                "of all the model's outputs. Give it retain_graph=True, or leave that option out."
             )
         if self._prepared and "ready only once" in str(error):
             return (
@@ -203,8 +186,9 @@ class _DDP(ReversedDDP):
 class _Caller(nn.Module):
     """Lets any method of a module stand as DDP's forward."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, flags: nn.Parameter | None) -> None:
         super().__init__()
+        self.flags = flags  # the first parameter, and so in the last bucket
         self.module = module
         self.function: Callable[..., Any] = module.__call__
 

@@ -1,7 +1,7 @@
 """How the gradients of one set-up module are reduced across ranks.
 
 The gradient engine calls a `GradSync` around each forward and each backward pass. A subclass may reduce during the
-pass, at its end, or not at all: whatever is still unreduced when gradients are clipped or stepped is given to `reduce`.
+pass or at its end. Whatever is still unreduced when gradients are made final is given to `reduce`.
 Averaging what is already equal changes nothing, so it is always safe to reduce once more.
 """
 
@@ -37,8 +37,8 @@ class GradSync:
     """Whether other ranks take part in its gradients."""
     backward_communicates = False
     """Whether every backward pass communicates from its start, even under `no_backward_sync`."""
-    reduces_at_step = False
-    """Whether gradients are reduced only when they are clipped or stepped."""
+    is_outside_models = False
+    """Whether its parameters are an optimizer's, and in no set-up model. No forward then announces a pass."""
     joinable: Joinable | None = None
     """What stands for the module in torch's `Join`, until this rank has finished its loop there."""
 
@@ -98,11 +98,8 @@ class GradSync:
         return False
 
     def after_backward(self, may_reduce: bool) -> bool:
-        """Called after a backward pass that reached the module. Returns whether its gradients are now reduced."""
-        return True
-
-    def require_finished(self) -> None:
-        """Raise if a reduction has begun, and waits for a backward pass that reaches the remaining parameters."""
+        """Called after a backward pass that reached the module. Returns whether the pass has synchronised it."""
+        return self.sync_enabled
 
     def explain(self, error: RuntimeError) -> str | None:
         """The cause of an error that torch raised in a backward pass, and the fix, if they lie in this strategy."""
@@ -137,11 +134,9 @@ class AllReduceGradSync(GradSync):
 
     is_distributed = True
 
-    def __init__(
-        self, module: nn.Module, comm: Communicator, broadcast_buffers: bool = True, reduces_at_step: bool = False
-    ) -> None:
+    def __init__(self, module: nn.Module, comm: Communicator, broadcast_buffers: bool = True) -> None:
         super().__init__(module)
-        self.comm, self.reduces_at_step = comm, reduces_at_step
+        self.comm = comm
         self._buffers = persistent_buffers(module) if broadcast_buffers else {}
 
     @override
@@ -155,7 +150,7 @@ class AllReduceGradSync(GradSync):
 
     @override
     def will_reduce(self) -> bool:
-        return self.sync_enabled and not self.reduces_at_step
+        return self.sync_enabled
 
     @override
     def after_backward(self, may_reduce: bool) -> bool:

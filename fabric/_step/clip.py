@@ -13,7 +13,7 @@ from fabric._core import exit_hooks, shards, torch_private
 from fabric.errors import NonFiniteError
 from fabric.strategies import Strategy
 
-_PendingNorm = Callable[[bool], Tensor | None]
+_PendingValue = Callable[[bool], Tensor | None]
 
 
 def total_norm(gradients: Iterable[Tensor], order: float, comm: Communicator) -> Tensor:
@@ -67,27 +67,27 @@ def clip_(gradients: Iterable[Tensor], norm: Tensor, max_norm: float | None, max
         torch_private.foreach_clamp_max_(values, max_value)
 
 
-class NormChecks:
-    """Raises for a norm that is not finite once it has reached the host, so that no step waits for the device."""
+class LateChecks:
+    """Checks a value of the device once it has reached the host, so that no step waits for the device."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._accelerator = strategy.accelerator
-        self._pending: list[_PendingNorm] = []
+        self._pending: list[tuple[_PendingValue, Callable[[Tensor], None]]] = []
         if strategy.root_device.type != "cpu":
             exit_hooks.at_end(partial(self.check, wait=True))
 
-    def add(self, norm: Tensor) -> None:
-        """Check this norm now if it is on the host, and otherwise at a later call."""
-        self._pending.append(self._accelerator.to_host_async(norm))
+    def add(self, value: Tensor, require: Callable[[Tensor], None]) -> None:
+        """Call `require(value)`, which may raise: now if the value is on the host, and otherwise at a later call."""
+        self._pending.append((self._accelerator.to_host_async(value), require))
         self.check(wait=False)
 
     def check(self, wait: bool) -> None:
-        """Check the norms that have arrived or, with `wait`, all of them."""
-        while self._pending and (norm := self._pending[0](wait)) is not None:
-            self._pending.pop(0)
-            if not math.isfinite(norm.item()):
-                self._pending.clear()  # those that follow have the same cause
-                require_finite(norm)
+        """Check the values that have arrived or, with `wait`, all of them."""
+        while self._pending and (value := self._pending[0][0](wait)) is not None:
+            _, require = self._pending.pop(0)
+            following, self._pending = self._pending, []  # after an error, those that follow have the same cause
+            require(value)
+            self._pending = following
 
 
 def require_finite(norm: Tensor) -> None:

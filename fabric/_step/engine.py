@@ -1,43 +1,33 @@
-"""Following backward passes, and making gradients final: weight, reduce across ranks, unscale once.
+"""Backward passes. When a synchronising one returns, `.grad` is final: weighted, reduced across ranks and unscaled.
 
-In one process with no loss scale and no weights there is nothing to follow. The engine then stays on its fast path,
-where `backward` and `step` are torch's own. Otherwise each parameter gets a hook, which tells the engine which modules
-a pass has reached, and each `GradState` records what its gradients now hold. `finalize` settles that before they are
-clipped or stepped.
+In one process with no loss scale and no weights there is nothing to do. The engine then stays on its fast path, where
+`backward` and `step` are torch's own. Otherwise each parameter gets a hook, which tells the engine which modules a pass
+has reached, and each `GradState` records what its gradients now hold. A pass under `no_backward_sync` leaves them as
+they are, for a later pass, a clip or the step to make final.
 
 Whether a call communicates must be the same on all ranks, so it never depends on which models are still alive.
 """
 
-import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric._core import torch_private
-from fabric._core.callsite import warn
 from fabric._parallel.grad_sync import GradSync, unsupported_in_join
-from fabric._step import second_order
-from fabric._step.clip import NormChecks
+from fabric._step import parameter_hooks, second_order
+from fabric._step.final import Finalizer
 from fabric._step.grad_state import GradState, Phase, gradient_marks
 from fabric._step.registry import ModuleRecord, OptimizerRecord, Registry
-from fabric._step.scale import LossScale
-from fabric._step.unregistered import UnregisteredOptimizers
+from fabric._step.share_hooks import ShareHooks
+from fabric._step.strays import Strays
+from fabric._step.weights import Weights, require_one_kind
 from fabric._step.zero_weight import zero_gradients_without_weight
-from fabric.errors import ConfigError, UsageError
+from fabric.errors import UsageError
 from fabric.strategies import Strategy
-
-_MIXED_WEIGHTS = (
-    "These gradients come from backward passes both with and without `weight`, which have no common mean. "
-    "Give every fabric.backward() of a step a weight, or none."
-)
-_HOOKS = WeakIdKeyDictionary()
-"""The handle of each parameter's hook. It has one at most, whichever Fabric has set it up last."""
 
 
 class GradientEngine:
@@ -45,20 +35,19 @@ class GradientEngine:
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.registry = strategy, Registry(strategy)
-        self.loss_scale = LossScale(strategy.root_device) if strategy.precision.scales_loss else None
-        self.norm_checks = NormChecks(strategy)
-        self.unregistered = UnregisteredOptimizers(self.registry, self.finalize, self.loss_scale)
+        self.weights = Weights(strategy)
+        self.finalizer = Finalizer(strategy, self.registry, self.weights)
+        self.loss_scale, self.late_checks = self.finalizer.loss_scale, self.finalizer.late_checks
         self.fast_path = self.loss_scale is None and not strategy.accelerator.ends_steps
         self.uses_weights = False
         self.backwards = 0
         """How many backward passes there have been."""
-        self._comm = strategy.mesh.gradient_comm
+        self._comm, self._share = strategy.mesh.gradient_comm, strategy.comm.batch_share
+        self._share_hooks, self._strays = ShareHooks(self._share), Strays()
+        self._share.listen(self._follow_share)
         self._hooked: weakref.WeakSet[GradSync] = weakref.WeakSet()
-        self._needs_hooks = False
-        self._always_communicates = self._reduces_in_backward = False
-        self._recent: weakref.WeakSet[GradState] = weakref.WeakSet()
-        """The states that a weighted pass has reached since a module was last set up. Only they count towards the next
-        normalizer: an older one may belong to a dropped model, which only some ranks have collected yet."""
+        self._needs_hooks = self._has_seen_bare_backward = False
+        self._always_communicates = self._is_distributed = False
 
         # The pass under way.
         self._reached: set[GradSync] = set()
@@ -70,25 +59,21 @@ class GradientEngine:
     def add_module(self, grad_sync: GradSync) -> ModuleRecord:
         """Follow a module that has been through the set-up pipeline."""
         for parameter in grad_sync.parameters:
-            if parameter in _HOOKS:
-                _HOOKS.pop(parameter).remove()
+            parameter_hooks.remove_hook(parameter)
         # A model that has been dropped may or may not have been collected yet. From here on it has no say.
-        self._recent.clear()
         for other in self.registry.grad_syncs:
             other.has_run_forward = False
         self._always_communicates |= grad_sync.backward_communicates
-        self._reduces_in_backward |= grad_sync.is_distributed and not grad_sync.reduces_at_step
+        self._is_distributed |= grad_sync.is_distributed
         record = self.registry.add_module(grad_sync)
-        if grad_sync.is_distributed and self._comm.size > 1:
-            self.unregistered.start()
         self.strategy.accelerator.follow_seed(self.strategy.root_device)
-        self._install_hooks_if_needed()
+        self._after_setup()
         return record
 
     def assign(self, record: OptimizerRecord) -> None:
         """Follow an optimizer's parameters, at set-up and whenever they have changed."""
         self.registry.assign(record)
-        self._install_hooks_if_needed()
+        self._after_setup()
 
     def use_weights(self) -> None:
         """From now on, follow the sums of weights too."""
@@ -96,16 +81,19 @@ class GradientEngine:
             self.uses_weights = True
             self._install_hooks()
 
-    def _install_hooks_if_needed(self) -> None:
+    def _after_setup(self) -> None:
+        self._strays.search_again()
         if not self.fast_path or any(grad_sync.is_distributed for grad_sync in self.registry.grad_syncs):
             self._install_hooks()
+        self._share_hooks.remove()
+        self._follow_share()
 
     def _install_hooks(self) -> None:
         """Leave the fast path, and hook the parameters that have no hook yet."""
         if self.fast_path:
             for record in filter(self.has_pending_gradients, self.registry.optimizers):
                 for state in record.states:
-                    state.restore(None, None, None, reduced=True)
+                    state.restore(None, None, None, reduced=True, final=True)
             self.fast_path = False
         self._needs_hooks = False
         for grad_sync in self.registry.grad_syncs:
@@ -119,7 +107,14 @@ class GradientEngine:
             unhooked = grad_sync.stand_in_for_hooks(hook)
             for parameter in grad_sync.parameters:
                 if parameter not in unhooked:
-                    _replace_hook(parameter, hook)
+                    parameter_hooks.set_hook(parameter, hook)
+
+    def _follow_share(self) -> None:
+        """A loop that has only ever called `fabric.backward` needs no hooks for an unequal batch."""
+        if self._share.value is None:
+            self._share_hooks.remove()
+        elif self._has_seen_bare_backward or not self.backwards:
+            self._share_hooks.add(p for grad_sync in self.registry.grad_syncs for p in grad_sync.parameters)
 
     def has_pending_gradients(self, record: OptimizerRecord) -> bool:
         """Whether a backward pass may have reached an optimizer since its last step."""
@@ -133,75 +128,49 @@ class GradientEngine:
         """Whether a set-up model that an optimizer trains is in training mode."""
         return any(state.grad_sync.module.training for record in self.registry.optimizers for state in record.states)
 
-    # Backward
+    # fabric.backward
 
     def backward(self, loss: Tensor, weight: Any, args: Any, kwargs: Any) -> None:
         """See `Fabric.backward`."""
-        if (weight is not None or self.loss_scale) and not self.registry.optimizer_count:
-            raise UsageError(
-                "A weight, and fp16's loss scale, are taken out again by an optimizer's step, but no optimizer has "
-                "been set up. Pass yours to fabric.setup() or fabric.setup_optimizers(), and use what that returns."
-            )
-        if weight is not None:
-            if any(grad_sync.in_join for grad_sync in self.registry.grad_syncs):
-                raise unsupported_in_join("backward(weight=...)")
-            weight = self.as_weight(weight)
-            self.use_weights()
+        weight = self._checked_weight(weight)
         self.backwards += 1
-        share = self._comm.batch_share.value
-        if share is not None and weight is None:
-            loss = loss * share
-        elif share == 0 and weight is not None:
-            weight = torch.zeros_like(weight)
-        changes_gradients = self.loss_scale is not None or self.uses_weights
-        if changes_gradients:
+        if self.loss_scale or self.uses_weights:
             self._follow_changes()
+        self.finalizer.refuse_early_steps()
         grad_syncs = list(self.registry.grad_syncs)
+        if self.loss_scale or weight is not None:
+            self._strays.check(loss, "fp16's loss scale" if self.loss_scale else "a `weight`", grad_syncs)
         for grad_sync in grad_syncs:
             grad_sync.before_backward(loss)
-        may_reduce = weight is None or self._weighted_pass_may_reduce(grad_syncs)
         self._reached.clear()
-        self._in_fabric_backward = self.unregistered.in_fabric_backward = True
+        self._in_fabric_backward = self._share.is_in_loss = True
         self._creates_graph = bool(kwargs.get("create_graph"))  # FSDP calls the parameters' hooks without gradients
         try:
             if self._always_communicates:
                 self._begin_call()
-            normalizer = self._prepare_gradients(weight, may_reduce) if changes_gradients else None
-            if self.loss_scale or weight is not None:
-                with (
-                    self.unregistered.scaled_pass(loss, is_followed=_HOOKS.__contains__),
-                    zero_gradients_without_weight(loss, weight),
-                ):
-                    _run_backward(self._scaled(loss, weight, normalizer), args, kwargs, grad_syncs)
+            if self.loss_scale or self.uses_weights:
+                self._rescaling_pass(loss, weight, args, kwargs, grad_syncs)
             else:
-                _run_backward(loss, args, kwargs, grad_syncs)
-            self._reached.update(grad_sync for grad_sync in grad_syncs if grad_sync.was_reached())
-            counted = self._after_backward(weight, normalizer, may_reduce)
-            if any(state.mixes_weights for state in counted):
-                raise UsageError(_MIXED_WEIGHTS)
-            if weight is not None:  # the next pass would rescale gradients that are on their way
-                for grad_sync in self._reached:
-                    grad_sync.require_finished()
+                self._run_backward(self._scaled(loss, None, None), args, kwargs, grad_syncs)
+                self._after_backward()
         except BaseException as error:
             self._end_pass(error)
             raise
         self._end_pass(None)
 
-    def as_weight(self, weight: Any) -> Tensor:
-        """A checked weight, on the device."""
-        device = self.strategy.root_device
-        dtype = torch.float64 if self.strategy.accelerator.supports_float64 else torch.float32
-        if isinstance(weight, Tensor) and weight.numel() == 1:
-            if not weight.is_cpu:
-                return weight.detach().reshape(()).to(device, dtype)
-            weight = weight.item()
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise ConfigError(f"weight={weight!r} is not valid. Give the number of items that the loss is a mean of.")
-        return torch.full((), float(weight), device=device, dtype=dtype)
-
-    def note_weighted(self, states: Sequence[GradState]) -> None:
-        """Have the next weighted pass go on from the normalizers of these states."""
-        self._recent.update(states)
+    def _checked_weight(self, weight: Any) -> Tensor | None:
+        if self.loss_scale and not self.registry.optimizer_count:
+            raise UsageError(
+                "After an overflow in fp16 the optimizer's step must be skipped, but no optimizer has been set up. "
+                "Pass yours to fabric.setup() or fabric.setup_optimizers(), and use what that returns."
+            )
+        if weight is None:
+            return None
+        if any(grad_sync.in_join for grad_sync in self.registry.grad_syncs):
+            raise unsupported_in_join("backward(weight=...)")
+        weight = self.weights.checked(weight)
+        self.use_weights()
+        return torch.zeros_like(weight) if self._share.value == 0 else weight  # a batch of repeats
 
     def _follow_changes(self) -> None:
         """Find parameters that have appeared since the last pass, before they get scaled or weighted gradients."""
@@ -210,73 +179,95 @@ class GradientEngine:
         if self._needs_hooks:
             self._install_hooks()
 
-    def _weighted_pass_may_reduce(self, grad_syncs: list[GradSync]) -> bool:
-        """Whether this pass may reduce gradients. If so, the ranks must first agree on one normalizer."""
-        if self._always_communicates or not self._reduces_in_backward:
-            return self._always_communicates
-        if all(grad_sync.sync_enabled for grad_sync in grad_syncs):
-            return True
-        return any(grad_sync.has_run_forward and grad_sync.will_reduce() for grad_sync in grad_syncs)
+    def _rescaling_pass(
+        self, loss: Tensor, weight: Tensor | None, args: Any, kwargs: Any, grad_syncs: list[GradSync]
+    ) -> None:
+        """A pass under a loss scale or with weights.
 
-    def _prepare_gradients(self, weight: Tensor | None, may_reduce: bool) -> Tensor | None:
-        """Bring the gradients that exist to the scale and normalizer of the coming pass. Returns that normalizer.
-
-        The loss is multiplied by one factor, before it is known which states it reaches. So all share one normalizer:
-        the largest sum of weights that any would have after this pass, which keeps each a mean or less. Any value would
-        give the same step, since `finalize` divides each state by its own sum.
+        The loss is multiplied by one factor, before it is known which states it reaches. So all the gradients that
+        exist are brought to that factor, and the final ones that the pass has missed are brought back.
         """
         states: list[GradState] = list(self.registry.states)
-        for state in states:
-            state.follow_edits_through_data()
+        self.finalizer.before_pass(states)
         if self.uses_weights:
-            _forget_cleared_gradients({s: s.grads_retained(self._on_any_rank) for s in states}, weight is not None)
-        normalizer = weight
+            self.weights.forget_cleared(states, next_is_weighted=weight is not None)
+        normalizer, is_agreed, exact = None, True, None
         if weight is not None:
-            for state in states:
-                if state in self._recent and state.is_pending and state.normalizer is not None:
-                    normalizer = torch.maximum(normalizer, weight + state.normalizer)  # type: ignore[arg-type]
-        if normalizer is not None and may_reduce:
-            self._begin_call()
-            normalizer = self.average(normalizer)
+            normalizer, is_agreed, exact = self._choose_normalizer(weight, states, grad_syncs)
+        settled = {state: state.normalizer for state in states if state.phase is not Phase.ACCUMULATING}
         for state in states:
             state.rescale(self.loss_scale.value if self.loss_scale else None, normalizer)
-        return normalizer
+        self._share.own_normalizer = None if is_agreed else normalizer
+
+        with zero_gradients_without_weight(loss, weight):
+            self._run_backward(self._scaled(loss, weight, normalizer), args, kwargs, grad_syncs)
+
+        counted = self._after_backward(weight, normalizer, may_reduce=is_agreed, exact=exact)
+        for state, own_normalizer in settled.items():
+            if state not in counted:
+                self.finalizer.after_missed_pass(state, own_normalizer)
+
+    def _choose_normalizer(
+        self, weight: Tensor, states: list[GradState], grad_syncs: list[GradSync]
+    ) -> tuple[Tensor, bool, GradState | None]:
+        """What to divide a weighted loss by, whether all ranks have that value, and the state whose mean it gives.
+
+        Any value leads to the same final gradients, since each state is then divided by its own sum of weights. That
+        division is saved for the newest state, which in most programs is the only one.
+        """
+        synchronises = all(grad_sync.sync_enabled for grad_sync in grad_syncs)
+        if not synchronises and self.loss_scale is None:
+            return self.weights.one, True, None  # gradients add up as they would by hand
+        # In fp16, a running mean keeps a large weight from overflowing.
+        newest = next((state for state in states if state.number == self.registry.state_count), None)
+        total = weight if newest is None or newest.weight_sum is None else newest.weight_sum + weight
+        may_reduce = self._always_communicates or any(g.has_run_forward and g.will_reduce() for g in grad_syncs)
+        if self._is_distributed and not (synchronises or may_reduce):
+            return self.weights.normalizer(total), False, None
+        self._begin_call()
+        return self.weights.common_normalizer(total), True, newest
 
     def _scaled(self, loss: Tensor, weight: Tensor | None, normalizer: Tensor | None) -> Tensor:
+        """The loss times the loss scale, and times its weight or else this rank's share of the batch."""
+        if weight is None and self._share.value is not None:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self._share.value
+        factor: Any = self.loss_scale.value if self.loss_scale else None
+        if weight is not None:
+            factor = weight / normalizer if factor is None else weight / normalizer * factor  # type: ignore[operator]
+        if factor is None:
+            return loss
         loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-        factor: Any = self.loss_scale.value if self.loss_scale else 1.0
-        if weight is not None and normalizer is not None:
-            factor = torch.where(normalizer > 0, weight / normalizer * factor, 0)
         return loss * factor.to(loss.device, loss.dtype)
 
-    def average(self, value: Tensor) -> Tensor:
-        """The mean of a value over the ranks that average their gradients."""
-        value = value.clone()
-        self._comm.average_(value)
-        return value
+    def _run_backward(self, loss: Tensor, args: Any, kwargs: Any, grad_syncs: list[GradSync]) -> None:
+        if len(args) == 4:
+            args, kwargs = args[:3], kwargs | {"inputs": args[3]}
+        if kwargs.get("inputs") is not None:
+            inputs = _as_list(kwargs["inputs"])
+            for grad_sync in grad_syncs:
+                inputs = grad_sync.backward_inputs(inputs)
+            kwargs = kwargs | {"inputs": inputs}
+        try:
+            loss.backward(*args, **kwargs)
+        except RuntimeError as error:
+            for grad_sync in grad_syncs:
+                if explanation := grad_sync.explain(error):
+                    raise UsageError(explanation) from error
+            raise
+        self._reached.update(grad_sync for grad_sync in grad_syncs if grad_sync.was_reached())
 
-    def _on_any_rank(self, flags: list[Tensor | None]) -> Tensor:
-        device = self.strategy.root_device
-        values = [torch.zeros((), device=device) if flag is None else flag.to(device).float() for flag in flags]
-        return self.average(torch.stack(values)) > 0
+    # During any backward pass
 
     def on_grad_ready(self, grad_sync: GradSync) -> None:
         """Called by autograd for each gradient of a module."""
         if grad_sync in self._reached:
             return
-        if not self._in_fabric_backward:
-            if self.loss_scale:
-                raise UsageError(
-                    f"loss.backward() skips the loss scale that precision={self.strategy.precision.precision!r} needs. "
-                    "Call fabric.backward(loss)."
-                )
-            if not self._reached:  # queued twice over, so as to come after the callbacks that DDP and FSDP queue
-                queue = torch_private.queue_after_backward
-                queue(lambda: queue(self._after_bare_backward))
+        if not self._in_fabric_backward and not self._reached:
+            self._begin_bare_backward()
         self._reached.add(grad_sync)
         self._creates_graph |= torch.is_grad_enabled()
         grad_sync.on_first_gradient(creates_graph=torch.is_grad_enabled())
-        if grad_sync.will_reduce():
+        if grad_sync.will_reduce() and not grad_sync.is_outside_models:
             self._begin_call()
             if self._comm.size > 1 and self._comm.timeline.is_recording():
                 # Queued now, so as to come before DDP's wait for its buckets.
@@ -295,98 +286,88 @@ class GradientEngine:
     def _end_pass(self, error: BaseException | None) -> None:
         call, self._call = self._call, None
         self._reached.clear()
-        self._in_fabric_backward = self.unregistered.in_fabric_backward = self._creates_graph = False
+        self._in_fabric_backward = self._share.is_in_loss = self._creates_graph = False
+        self._share.own_normalizer = None
         self._comm.timeline.end()
         if call is not None:
             call.__exit__(None, error, None)
 
-    def _after_bare_backward(self) -> None:
-        """The end of a `loss.backward()` that the user has called directly."""
+    # A `loss.backward()` that the user has called directly
+
+    def _begin_bare_backward(self) -> None:
+        if self.loss_scale:
+            raise UsageError(
+                f"loss.backward() skips the loss scale that precision={self.strategy.precision.precision!r} needs. "
+                "Call fabric.backward(loss)."
+            )
+        self._share_hooks.require_added()
+        self.finalizer.refuse_early_steps()
+        self._has_seen_bare_backward = True
+        torch_private.queue_after_backward(self._queue_end_of_bare_backward)
+
+    def _queue_end_of_bare_backward(self) -> None:
+        """Queued once more, so as to come after the callbacks that DDP and FSDP have queued."""
+        if torch_private.is_inside_autograd_node():  # a reentrant checkpoint runs a pass inside the pass
+            torch_private.queue_after_outer_backward(self._queue_end_of_bare_backward)
+        else:
+            torch_private.queue_after_backward(self._end_bare_backward)
+
+    def _end_bare_backward(self) -> None:
         self.backwards += 1
         try:
-            # Reentrant checkpointing runs passes inside the pass. DDP is then not done, and the outer one finishes it.
-            self._after_backward(None, None, may_reduce=True, is_inner=torch_private.is_inside_autograd_node())
+            self._after_backward()
         finally:
             self._end_pass(None)
 
+    # After any backward pass
+
     def _after_backward(
-        self, weight: Tensor | None, normalizer: Tensor | None, may_reduce: bool, is_inner: bool = False
+        self,
+        weight: Tensor | None = None,
+        normalizer: Tensor | None = None,
+        may_reduce: bool = True,
+        exact: GradState | None = None,
     ) -> list[GradState]:
-        """Reduce, and record the pass. Returns the states that it counts for."""
-        reached = [grad_sync for grad_sync in self.registry.grad_syncs if grad_sync in self._reached]
-        is_reduced = {grad_sync: not is_inner and grad_sync.after_backward(may_reduce) for grad_sync in reached}
-        states: list[GradState] = list(self.registry.states)
-        # The pass counts for all parameters of an optimizer, also those that it has missed: they had a zero gradient.
-        optimizers = {state.optimizer_number for state in states if state.grad_sync in is_reduced} - {None}
-        counted = [state for state in states if state.grad_sync in is_reduced or state.optimizer_number in optimizers]
-        # All ranks have reduced the same modules, so they agree on these, whichever of them their own loss has used.
-        companions = {other for state in counted if is_reduced.get(state.grad_sync) for other in state.companions}
+        """Reduce, record the pass, and make final what it has synchronised. Returns the states that it counts for."""
+        grad_syncs = [grad_sync for grad_sync in self.registry.grad_syncs if grad_sync in self._reached]
+        is_reduced = {g: g.after_backward(may_reduce) for g in grad_syncs if not g.is_outside_models}
+        if is_reduced:
+            synchronises = any(is_reduced.values())
+        else:
+            synchronises = bool(grad_syncs) and may_reduce and all(g.sync_enabled for g in self.registry.grad_syncs)
+        # In torch's Join, the ranks that have finished answer a module's reduction and nothing else.
+        synchronises &= not any(grad_sync.in_join for grad_sync in self.registry.grad_syncs)
+        counted = self._counted_states(synchronises)
+
+        to_finalize = []
         for state in counted:
-            if state in companions and state.grad_sync.reduces_at_step:  # before torch's own clipping may read them
-                state.grad_sync.reduce(state.parameters)
-                state.record_backward(weight, normalizer, is_reduced=True)
-            elif state.grad_sync.reduces_at_step:  # other ranks may have reached it
-                state.record_backward(weight, normalizer, is_reduced=False)
+            grad_sync = state.grad_sync
+            if grad_sync.is_outside_models:  # other ranks may have reached it
+                state.record_backward(weight, normalizer, is_reduced=not grad_sync.is_distributed)
             else:
-                state.record_backward(weight, normalizer, is_reduced.get(state.grad_sync))
-            if self._creates_graph and state.grad_sync.is_distributed and self._comm.size > 1:
-                second_order.refuse_differentiation(state.parameters)
-            if self.uses_weights or self.loss_scale or state.gave_local_gradients or not state.is_reduced:
-                state.observe(nonzero=self.uses_weights)
-        if weight is not None:
-            self.note_weighted(counted)
+                state.record_backward(weight, normalizer, is_reduced.get(grad_sync))
+            if is_reduced.get(grad_sync, synchronises and grad_sync.sync_enabled):
+                to_finalize.append(state)
+            else:
+                state.observe()
+        require_one_kind(counted)
+        self.finalizer.after_pass(to_finalize, exact)
+        if self._creates_graph and self._comm.size > 1:
+            second_order.refuse_differentiation(p for s in counted if s.grad_sync.is_distributed for p in s.parameters)
         return counted
 
-    # Making gradients final
+    def _counted_states(self, synchronises: bool) -> list[GradState]:
+        """The trained states of the modules that a pass has reached, and all others of those states' optimizers.
 
-    def finalize(self, states: Sequence[GradState], optimizer_number: int | None) -> None:
-        """Make `.grad` the gradient of the whole batch, in the states where it is not yet."""
-        for state in states:
-            state.follow_edits_through_data()
-            if state.are_set_by_hand(optimizer_number):
-                state.record_set_by_hand()
-            elif state.mixes_weights:
-                raise UsageError(_MIXED_WEIGHTS)
-            elif state.phase is Phase.ACCUMULATING:
-                self._check_edits(state)
-        unfinished = [state for state in states if state.needs_finalizing]
-        if any(state.weight_sum is not None or not state.is_reduced for state in unfinished):
-            with self._comm.call("optimizer.step"):
-                for state in unfinished:
-                    state.divide_by_weight_sum(self.average)
-                    if not state.is_reduced:
-                        state.grad_sync.reduce(state.parameters)
-        overflowed = self._unscale(unfinished, optimizer_number) if unfinished else None
-        for state in unfinished:
-            state.record_final(overflowed)
-
-    def _check_edits(self, state: GradState) -> None:
-        """Deal with what the user has done to gradients that are not final yet."""
-        is_local = not state.is_reduced and self._comm.size > 1 and not state.grad_sync.backward_communicates
-        is_observed = state.scale is not None or state.gave_local_gradients or is_local
-        if not (is_observed and state.was_edited() and state.has_gradients()):
-            return
-        if state.scale is not None:
-            _warn_of_edit("while they held fp16's loss scale", "unscales")
-        elif is_local and not state.gave_local_gradients:
-            _warn_of_edit("before they were averaged over the ranks", "averages")
-        if state.gave_local_gradients:
-            state.is_reduced = False
-
-    def _unscale(self, states: list[GradState], optimizer_number: int | None) -> Tensor | None:
-        """Returns whether any rank's gradients have overflowed, or None if there is no loss scale."""
-        if self.loss_scale is None:
-            return None
-        comm = self.strategy.comm
-        overflowed = torch.stack([state.unscale(comm.device) for state in states]).any()
-        if comm.size > 1:
-            with comm.call("optimizer.step"):
-                comm.all_reduce_(overflowed, "max")
-        if optimizer_number is None:
-            self.loss_scale.record_overflow(overflowed)
-        elif not all(state.scaler_updated for state in states):
-            self.loss_scale.record(optimizer_number, overflowed, self.registry.optimizer_count)
-        return overflowed
+        The parameters that it has missed had a gradient of zero.
+        """
+        states: list[GradState] = [state for state in self.registry.states if state.is_trained]
+        reached = {state.number for state in states if state.grad_sync in self._reached}
+        if synchronises and self.registry.has_optimizer_without_model and self._comm.size > 1:
+            self._begin_call()  # all ranks reach the same modules, but only some may reach such an optimizer
+            reached = set().union(*self._comm.all_gather_object(reached))
+        optimizers = {state.optimizer_number for state in states if state.number in reached} - {None}
+        return [state for state in states if state.number in reached or state.optimizer_number in optimizers]
 
 
 def _grad_ready_hook(
@@ -399,65 +380,7 @@ def _grad_ready_hook(
     return hook
 
 
-def _replace_hook(parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
-    if not (parameter.is_floating_point() or parameter.is_complex()):
-        return
-    if parameter in _HOOKS:
-        _HOOKS[parameter].remove()
-    is_trained = parameter.requires_grad  # a frozen one may be unfrozen later
-    _HOOKS[parameter] = parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-    parameter.requires_grad_(is_trained)
-
-
-def carry_over_hooks(old: Tensor, new: Tensor) -> None:
-    """Give the parameter that set-up has put in another's place the gradient hooks that the user gave that one."""
-    if old in _HOOKS:
-        _HOOKS.pop(old).remove()
-    if new.requires_grad:
-        for hook in torch_private.gradient_hooks(old):
-            new.register_hook(hook)
-        for hook in torch_private.post_accumulate_hooks(old):
-            new.register_post_accumulate_grad_hook(hook)
-
-
-def _run_backward(loss: Tensor, args: Any, kwargs: Any, grad_syncs: list[GradSync]) -> None:
-    if len(args) == 4:
-        args, kwargs = args[:3], kwargs | {"inputs": args[3]}
-    if kwargs.get("inputs") is not None:
-        inputs = _as_list(kwargs["inputs"])
-        for grad_sync in grad_syncs:
-            inputs = grad_sync.backward_inputs(inputs)
-        kwargs = kwargs | {"inputs": inputs}
-    try:
-        loss.backward(*args, **kwargs)
-    except RuntimeError as error:
-        for grad_sync in grad_syncs:
-            if explanation := grad_sync.explain(error):
-                raise UsageError(explanation) from error
-        raise
-
-
 def _as_list(inputs: Any) -> list[Any]:
     if isinstance(inputs, Tensor | torch.autograd.graph.GradientEdge):
         return [inputs]
     return list(inputs.values() if isinstance(inputs, Mapping) else inputs)
-
-
-def _forget_cleared_gradients(retained: dict[GradState, Tensor | None], next_is_weighted: bool) -> None:
-    """Drop the sums of weights of the gradients that the user has cleared since the last pass.
-
-    A state that the passes have missed has a sum of weights too, but no gradient that could show whether it was
-    cleared. It goes by the other states of its optimizer.
-    """
-    by_optimizer = {s.optimizer_number: flag for s, flag in retained.items() if flag is not None and s.is_pending}
-    for state, flag in retained.items():
-        if flag is None and state.optimizer_number is not None and state.had_no_gradients():
-            flag = by_optimizer.get(state.optimizer_number)
-        state.forget_if_cleared(flag, next_is_weighted)
-
-
-def _warn_of_edit(when: str, remedy: str) -> None:
-    warn(
-        f"These gradients were changed by hand {when}. That is right for a mask or a factor, but not for clipping, "
-        f"noise or new values. Call fabric.clip_gradients(model, optimizer, max_norm=0) first, which {remedy} them."
-    )

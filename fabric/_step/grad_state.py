@@ -3,12 +3,13 @@
 Every parameter is in exactly one `GradState`, however many models and optimizers have it. So its gradient is weighted,
 reduced and unscaled once. A state goes through four phases:
 
-    CLEAN --backward--> ACCUMULATING --finalize--> FINAL --step--> STEPPED
-                             ^------------backward-----'--------------'
+    CLEAN --backward--> ACCUMULATING --the pass synchronises, or a clip or step comes--> FINAL --step--> STEPPED
+                             ^--------------------------backward--------------------------'--------------'
 
-The invariant is `.grad == S * scale / normalizer`, where `S` is this rank's sum of weight times gradient. Before each
-weighted pass the normalizer grows by that pass's weight, so `.grad` stays a running mean, and no weight is large enough
-to overflow it. Scale, normalizer and weights are device tensors: nothing here waits for the device in a steady step.
+The invariant is `.grad == S * scale / normalizer`, where `S` is this rank's sum of weight times gradient. Final
+gradients have no scale, and their normalizer is the ranks' mean sum of weights. Only fp16 gradients keep their scale
+until they are clipped or stepped, since fp16 could not hold them without it. Scale, normalizer and weights are device
+tensors: nothing here waits for the device in a steady step.
 """
 
 import copy
@@ -50,6 +51,8 @@ class GradState:
 
     def __init__(self, grad_sync: GradSync, parameters: list[Tensor]) -> None:
         self.grad_sync, self.parameters = grad_sync, parameters
+        self.number = 0
+        """Its place in the order of making, which is the same on all ranks."""
         self.optimizer_number: int | None = None
         """The last optimizer that was set up with these parameters."""
         self.companions: list[GradState] = []
@@ -67,19 +70,21 @@ class GradState:
         self.normalizer: Tensor | None = None
         """None while the gradients are unweighted."""
         self.weight_sum: Tensor | None = None
-        """The sum of this rank's weights. Once the gradients are final, the ranks' mean of that."""
+        """The sum of this rank's weights."""
         self.mixes_weights = False
         """Whether the gradients come from passes both with and without a weight."""
         self.overflowed: Tensor | None = None
         """Under a loss scale, whether final gradients hold NaN or infinity on any rank."""
         self.scaler_updated = True
-        """True once these gradients were checked for overflow and the loss scale was told."""
+        """True once the loss scale was told whether these gradients have overflowed."""
         self.fp32_grads: dict[Tensor, Tensor] = {}
-        """Unscaled copies of fp16 gradients, which fp16 may be unable to hold, from when they are final to the step."""
+        """Unscaled copies of fp16 gradients, which fp16 may be unable to hold, from a clip to the step."""
         self._stepped_by: frozenset[int] = frozenset()
-        self._is_rescaled = False
         self._marks: Marks = []
-        self._was_nonzero: Tensor | None = None
+        self._sample_was_nonzero: Tensor | None = None
+        self._scaled_norms: dict[Tensor, Tensor] = {}
+        """For final gradients that still hold the loss scale, the norm that backward left each with."""
+        self._weights_version: tuple[Tensor, int] | None = None
 
     def split_off(self, parameters: Collection[Tensor]) -> "GradState":
         """Move some of the parameters to a new state, which starts where this one is."""
@@ -89,8 +94,9 @@ class GradState:
         for state in (self, other):
             state.fp32_grads = {p: state.fp32_grads[p] for p in state.parameters if p in state.fp32_grads}
             state._marks = [] if was_edited else gradient_marks(state.parameters)
-            if state._was_nonzero is not None:
-                state._was_nonzero = state._any_nonzero()
+            state._scaled_norms = {p: state._scaled_norms[p] for p in state.parameters if p in state._scaled_norms}
+            if state._sample_was_nonzero is not None:
+                state._sample_was_nonzero = state._any_nonzero(state._sample())
         return other
 
     # Questions
@@ -101,9 +107,14 @@ class GradState:
         return self.phase in (Phase.ACCUMULATING, Phase.FINAL)
 
     @property
-    def needs_finalizing(self) -> bool:
-        """Whether they accumulate, or were stepped on and have since been rescaled for another model's pass."""
-        return self.phase is Phase.ACCUMULATING or (self.phase is Phase.STEPPED and self._is_rescaled)
+    def is_trained(self) -> bool:
+        """Whether any of the parameters can get a gradient."""
+        return any(parameter.requires_grad for parameter in self.parameters)
+
+    @property
+    def keeps_scale(self) -> bool:
+        """Whether some gradients are fp16 ones, which have too few bits to be unscaled in place."""
+        return any(p.dtype == torch.float16 and p.requires_grad for p in self.parameters)
 
     def has_gradients(self) -> bool:
         """Whether any `.grad` is not None."""
@@ -128,43 +139,62 @@ class GradState:
             self._copy_to_fp32()
         return {p: p.grad for p in self.parameters if p.grad is not None} | self.fp32_grads
 
-    def _local_values(self) -> list[Tensor]:
-        """All the gradient values that this rank holds, as plain tensors."""
-        grads = list(self.gradients().values())
+    def _local_values(self, parameters: Collection[Tensor] | None = None) -> list[Tensor]:
+        """The gradient values that this rank holds, as plain tensors. By default those of all the parameters."""
+        if parameters is None:
+            parameters, grads = self.parameters, list(self.gradients().values())
+        else:
+            grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if unreduced := self.grad_sync.unreduced_grads():
-            grads += [grad for parameter in self.parameters for grad in unreduced.get(parameter, ())]
+            grads += [grad for parameter in parameters for grad in unreduced.get(parameter, ())]
         return [shards.to_local(grad) for grad in grads]
 
-    def _any_nonzero(self) -> Tensor | None:
-        values = self._local_values()
-        if not values:
+    def _sample(self) -> list[Tensor]:
+        """The smallest parameter with a gradient in each half of the model."""
+        with_grad = [parameter for parameter in reversed(self.parameters) if parameter.grad is not None]
+        halves = with_grad[: len(with_grad) // 2], with_grad[len(with_grad) // 2 :]
+        return [min(half, key=Tensor.numel) for half in halves if half]
+
+    def _any_nonzero(self, parameters: list[Tensor]) -> Tensor | None:
+        if not (values := self._local_values(parameters)):
             return None
         # Not `any`: across SPMD shards of floats, that crashes XLA's CPU runtime.
         norms = torch_private.foreach_norm([value.detach() for value in values], 1)
         return shards.stack_scalars(norms, norms[0].device).sum() != 0
 
+    def was_stepped_too_early(self) -> bool:
+        """Whether an optimizer that was not set up has changed the weights while the gradients were not final."""
+        if self.phase is not Phase.ACCUMULATING or self._weights_version is None or self.optimizer_number is not None:
+            return False
+        parameter, version = self._weights_version
+        return torch_private.version(parameter) != version
+
     # Transitions
 
-    def observe(self, nonzero: bool) -> None:
+    def observe(self) -> None:
         """Note how the gradients stand, so that the user's changes to them can be told later."""
         self._marks = gradient_marks(self.parameters)
-        if nonzero:
-            self._was_nonzero = self._any_nonzero()
+        if self.weight_sum is not None:
+            self._sample_was_nonzero = self._any_nonzero(self._sample())
+        if self.optimizer_number is None:
+            trained = (p for p in self.parameters if p.grad is not None)
+            self._weights_version = next(((p, torch_private.version(p)) for p in trained), None)
 
     def grads_retained(self, on_any_rank: Callable[[list[Tensor | None]], Tensor]) -> Tensor | None:
-        """Whether the user has kept the gradients rather than zeroed them, or None if there are none.
+        """Whether the user has kept weighted gradients rather than zeroed them, or None if there are none.
 
-        All of their values are read. Gradients that backward left at zero count as kept: they look the same either way.
-        One rank's shards may well be zero or empty, so for those `on_any_rank` combines the flags of all ranks.
+        All values are read only after a step or an edit. Between untouched micro-batches two small gradients are, which
+        is enough to see `.grad.data.zero_()`. One rank's shards may well be zero or empty, so for those `on_any_rank`
+        combines the flags of all ranks.
         """
-        nonzero, was_nonzero = self._any_nonzero(), self._was_nonzero
+        is_untouched = self.is_pending and self._sample_was_nonzero is not None and not self.was_edited()
+        nonzero = self._any_nonzero(self._sample() if is_untouched else self.parameters)
+        was_nonzero = self._sample_was_nonzero if is_untouched else None
         if self.grad_sync.backward_communicates and self.is_pending and self.weight_sum is not None:
             nonzero_anywhere, was_nonzero_anywhere = on_any_rank([nonzero, was_nonzero])
-            if nonzero is not None and was_nonzero is not None:
-                nonzero, was_nonzero = nonzero_anywhere, was_nonzero_anywhere
-        if nonzero is None or was_nonzero is None or not self.is_pending:
-            return nonzero
-        return nonzero | ~was_nonzero
+            nonzero = None if nonzero is None else nonzero_anywhere
+            was_nonzero = None if was_nonzero is None else was_nonzero_anywhere
+        return nonzero if nonzero is None or was_nonzero is None else nonzero | ~was_nonzero
 
     def had_no_gradients(self) -> bool:
         """Whether it counts weights of passes that reached its model, but none of its own parameters."""
@@ -175,18 +205,17 @@ class GradState:
         changes_kind = self.is_pending and (self.normalizer is not None) != next_is_weighted
         if retained is None or (changes_kind and not retained):  # only a change of kind waits for the device
             self.reset()
-        elif self.normalizer is not None and self.weight_sum is not None:
-            retained = retained.to(self.normalizer.device)
-            self.normalizer, self.weight_sum = self.normalizer * retained, self.weight_sum * retained
+        elif self.weight_sum is not None:
+            self.weight_sum = self.weight_sum * retained.to(self.weight_sum.device)
 
     def rescale(self, scale: Tensor | None, normalizer: Tensor | None) -> None:
         """Bring the gradients to another scale and, if they are weighted, to another normalizer."""
         factor: Any = None
         if scale is not self.scale:
             factor = (1 if scale is None else scale) / (1 if self.scale is None else self.scale)
-        if normalizer is not None and self.normalizer is not None:
+        if normalizer is not None and self.normalizer is not None and normalizer is not self.normalizer:
             ratio = self.normalizer / normalizer
-            factor = torch.where(normalizer > 0, ratio if factor is None else ratio * factor, 0).float()
+            factor = (ratio if factor is None else ratio * factor).to(self._factor_dtype())
             self.normalizer = normalizer
         self.scale = scale
         if factor is None or not (values := self._local_values()):
@@ -194,10 +223,11 @@ class GradState:
         was_edited = self.was_edited()
         self._multiply(values, factor)
         self.copy_back_to_fp16()
-        self.fp32_grads, self._is_rescaled = {}, True
+        self.fp32_grads, self._scaled_norms = {}, {}
         self._marks = [] if was_edited else gradient_marks(self.parameters)
-        if self.phase is Phase.FINAL:
-            self.phase = Phase.ACCUMULATING
+
+    def _factor_dtype(self) -> torch.dtype:
+        return torch.float64 if self.parameters and self.parameters[0].dtype == torch.float64 else torch.float32
 
     def _multiply(self, values: list[Tensor], factor: Tensor) -> None:
         with_graph = [p for p in self.parameters if p.grad is not None and p.grad.requires_grad]
@@ -218,12 +248,12 @@ class GradState:
         self.weight_sum = weight if weight is None or self.weight_sum is None else self.weight_sum + weight
         if is_reduced is not None:
             self.is_reduced = is_reduced
-        self.phase, self.scaler_updated = Phase.ACCUMULATING, False
+        self.phase, self.scaler_updated, self.overflowed, self._scaled_norms = Phase.ACCUMULATING, False, None, {}
 
     def record_local_gradients(self) -> None:
         """The loop has taken gradients that no reduction sees, and may add them to `.grad`."""
-        if not self.gave_local_gradients and self.phase is Phase.ACCUMULATING:
-            self.observe(nonzero=False)
+        if not self.gave_local_gradients and self.phase is Phase.FINAL:
+            self._marks = gradient_marks(self.parameters)
         self.gave_local_gradients = True
 
     def record_set_by_hand(self) -> None:
@@ -231,29 +261,54 @@ class GradState:
         scale = None if self.was_edited() else self.scale
         self.reset()
         self.phase, self.scale, self.is_reduced = Phase.ACCUMULATING, scale, not self.grad_sync.is_distributed
+        self._marks = gradient_marks(self.parameters)
 
-    def divide_by_weight_sum(self, average: Callable[[Tensor], Tensor]) -> None:
-        """Make the running mean the mean over all ranks' weights. `average` averages a tensor over the ranks."""
-        if self.weight_sum is not None:
-            self.weight_sum = average(self.weight_sum)
-            self.rescale(self.scale, self.weight_sum)
+    def check_overflow(self, device: torch.device) -> Tensor:
+        """Unscale final gradients unless they must keep the scale. Returns whether this rank's have overflowed."""
+        if not self.keeps_scale or self.optimizer_number is None:
+            overflowed = self.unscale(device)
+            self.fp32_grads = {}
+            return overflowed
+        self._scaled_norms = self._norms()
+        if not self._scaled_norms:
+            return torch.zeros((), dtype=torch.bool, device=device)
+        return ~shards.stack_scalars(list(self._scaled_norms.values()), device).isfinite().all()
+
+    def _norms(self) -> dict[Tensor, Tensor]:
+        values = {p: shards.to_local(p.grad).detach() for p in self.parameters if p.grad is not None}
+        in_fp16 = {p: value for p, value in values.items() if value.dtype == torch.float16 and value.numel()}
+        norms = torch_private.foreach_norm(list(in_fp16.values()), 1, torch.float32) if in_fp16 else []
+        others = {p: value.abs().sum().float() for p, value in values.items() if value.dtype != torch.float16}
+        return dict(zip(in_fp16, norms, strict=True)) | others
+
+    def changed_while_scaled(self, device: torch.device) -> Tensor | None:
+        """Whether a final gradient that holds the loss scale was changed, other than to zero. None if there are none.
+
+        Values are compared, since a change through `.data` shows in nothing else.
+        """
+        before, self._scaled_norms = self._scaled_norms, {}
+        now = {p: norm for p, norm in self._norms().items() if p in before} if before else {}
+        if not now:
+            return None
+        old, new = (shards.stack_scalars([norms[p] for p in now], device) for norms in (before, now))
+        return ((new != old) & (new != 0)).any() & old.isfinite().all()
 
     def unscale(self, device: torch.device) -> Tensor:
         """Take the loss scale out. Returns whether this rank's gradients have overflowed."""
         if any(p.grad is not None and p.grad.requires_grad for p in self.parameters):
             self.rescale(None, None)
-        self._copy_to_fp32()
+        if self.keeps_scale:
+            self._copy_to_fp32()
         overflowed = unscale_(self._local_values(), self.scale, device)
         self.copy_back_to_fp16()
         self.scale = None
         return overflowed
 
-    def record_final(self, overflowed: Tensor | None) -> None:
-        """The gradients have been divided by their weights, reduced and unscaled."""
-        was_reduced, self._is_rescaled = self.is_reduced, False
-        self.phase, self.is_reduced, self.scaler_updated, self.overflowed = Phase.FINAL, True, True, overflowed
-        if self.weight_sum is not None or overflowed is not None:
-            self.observe(nonzero=self.weight_sum is not None and not was_reduced)
+    def record_final(self) -> None:
+        """The gradients have been divided by their weights, reduced and, under a loss scale, checked for overflow."""
+        self.phase, self.is_reduced = Phase.FINAL, True
+        if self.weight_sum is not None or self.gave_local_gradients:
+            self.observe()
 
     def record_overflow(self, overflowed: Tensor) -> None:
         """Something computed from the final gradients, such as their norm, may have overflowed."""
@@ -267,14 +322,14 @@ class GradState:
         self._marks = gradient_marks(self.parameters)
 
     def restore(
-        self, scale: Tensor | None, normalizer: Tensor | None, weight_sum: Tensor | None, reduced: bool
+        self, scale: Tensor | None, normalizer: Tensor | None, weight_sum: Tensor | None, reduced: bool, final: bool
     ) -> None:
         """Go on from gradients that a checkpoint has put into `.grad`."""
         self.reset()
         self.scale, self.normalizer, self.weight_sum = scale, normalizer, weight_sum
-        self.phase, self.scaler_updated = Phase.ACCUMULATING, False
+        self.phase, self.scaler_updated = Phase.FINAL if final else Phase.ACCUMULATING, False
         self.is_reduced = reduced or not self.grad_sync.is_distributed
-        self.observe(nonzero=normalizer is not None)
+        self.observe()
 
     # fp16 parameters
 

@@ -111,6 +111,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
     def zero_grad(*args: Any, **kwargs: Any) -> Any:
         if engine.fast_path:
             return own_zero_grad(*args, **kwargs)
+        engine.finalizer.note_cleared(record.states)
         for state in record.states:
             state.reset()
         with record.step.clearing():

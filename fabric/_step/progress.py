@@ -1,7 +1,8 @@
 """What a checkpoint holds of a step in progress, so that a run can stop between two micro-batches too.
 
-The keys are those of the checkpoint format: `unit` is a `GradState`'s normalizer, and `total` its sum of weights. They
-stand once for the optimizer. If its parameters are in several states, the optional key `groups` has them for each.
+The keys are those of the checkpoint format: `unit` is a `GradState`'s normalizer, and `total` its sum of weights. The
+optional key `final` says that the gradients were final. These stand once for the optimizer. If its parameters are in
+several states, the optional key `groups` has them for each.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from fabric._core import shards, torch_private
 from fabric._parallel.optim import parameters_of
 from fabric._step.engine import GradientEngine
-from fabric._step.grad_state import GradState
+from fabric._step.grad_state import GradState, Phase
 from fabric._step.registry import OptimizerRecord
 from fabric.errors import UsageError
 
@@ -58,7 +59,7 @@ def capture(engine: GradientEngine, record: OptimizerRecord) -> tuple[Part, Part
 
 def _factors(state: GradState) -> Part:
     scale = 1.0 if state.scale is None else state.scale.item()
-    return {"scale": scale, "unit": state.normalizer, "total": state.weight_sum}
+    return {"scale": scale, "unit": state.normalizer, "total": state.weight_sum, "final": state.phase is Phase.FINAL}
 
 
 def restore(engine: GradientEngine, record: OptimizerRecord, common: Part | None, ranks: list[Part]) -> None:
@@ -99,11 +100,11 @@ def _restore_state(engine: GradientEngine, state: GradState, factors: Part, comm
     normalizer = weight_sum = scale = None
     if factors["unit"] is not None:
         ratio = common["data_ranks"] / engine.strategy.mesh.loss_count  # fewer ranks each stand for more of the weight
-        normalizer, weight_sum = engine.as_weight(factors["unit"] * ratio), engine.as_weight(factors["total"] * ratio)
+        normalizer = engine.weights.normalizer(engine.weights.checked(factors["unit"] * ratio))
+        weight_sum = engine.weights.checked(factors["total"] * ratio)
     if factors["scale"] != 1:
         scale = torch.full((), factors["scale"], dtype=torch.float32, device=engine.strategy.root_device)
-    state.restore(scale, normalizer, weight_sum, reduced=not differ)
-    engine.note_weighted([state])
+    state.restore(scale, normalizer, weight_sum, reduced=not differ, final=factors.get("final", False) and not differ)
     if not engine.loss_scale:
         state.rescale(None, None)
 

@@ -90,17 +90,14 @@ class Registry:
         self.modules, self.optimizers, self.states, self.grad_syncs = _WeakList(), _WeakList(), _WeakList(), _WeakList()
         self.optimizer_count = 0
         """How many were ever set up. Unlike the number that are alive, this is equal on all ranks."""
-        self._outside_modules: weakref.WeakSet[GradSync] = weakref.WeakSet()
-        """Those made for parameters that an optimizer has, but no set-up module."""
-
-    @property
-    def is_distributed(self) -> bool:
-        """Whether ranks average their gradients."""
-        return self._strategy.mesh.gradient_comm.size > 1
+        self.state_count = 0
+        """How many were ever made, which is equal on all ranks too."""
+        self.has_optimizer_without_model = False
+        """Whether one was ever set up that has parameters, but none of a set-up module."""
 
     def module_grad_syncs(self) -> list[GradSync]:
         """Those of the set-up modules."""
-        return [grad_sync for grad_sync in self.grad_syncs if grad_sync not in self._outside_modules]
+        return [grad_sync for grad_sync in self.grad_syncs if not grad_sync.is_outside_models]
 
     def add_module(self, grad_sync: GradSync) -> ModuleRecord:
         """Record a module that has been through the set-up pipeline."""
@@ -111,7 +108,7 @@ class Registry:
             if not borrowed.isdisjoint(other.parameters) and not borrowed.issuperset(other.parameters):
                 other.on_parameters_shared()
         for state in self.states:
-            if state.grad_sync in self._outside_modules:  # an optimizer was set up before its model
+            if state.grad_sync.is_outside_models:  # an optimizer was set up before its model
                 state.split_off(own)
                 state.grad_sync.parameters = [p for p in state.grad_sync.parameters if p not in own]
         record.states = [self._add_state(grad_sync)]
@@ -158,30 +155,36 @@ class Registry:
                 left = {parameter: None for parameter in left if parameter not in held}
         if left and not any(parameter.is_meta for parameter in left):
             states.append(self._add_state(self._replicate(list(left))))
-        outside = [state for state in states if state.grad_sync in self._outside_modules]
+        outside = [state for state in states if state.grad_sync.is_outside_models]
         for state in states:
             state.optimizer_number = max(record.number, state.optimizer_number or 0)
             if state.optimizer_number == record.number and state not in outside:
                 state.companions = outside
+        self.has_optimizer_without_model |= bool(outside) and outside == states
         record.states = states
         record.step.modules = list(dict.fromkeys(state.grad_sync.module for state in states))
 
     def _add_state(self, grad_sync: GradSync) -> GradState:
         state = GradState(grad_sync, list(grad_sync.parameters))
         self.grad_syncs.append(grad_sync)
-        self.states.append(state)
+        self._number(state)
         return state
+
+    def _number(self, state: GradState) -> None:
+        self.state_count += 1
+        state.number = self.state_count
+        self.states.append(state)
 
     def _split(self, state: GradState, parameters: Collection[Tensor]) -> GradState:
         part = state.split_off(parameters)
-        self.states.append(part)
+        self._number(part)
         for holder in (*self.modules, *self.optimizers):
             if state in holder.states:
                 holder.states.append(part)
         return part
 
     def _replicate(self, parameters: list[Tensor]) -> GradSync:
-        """Give parameters that are in no set-up module rank 0's values, and average their gradients at each step."""
+        """Give parameters that are in no set-up module rank 0's values, and have their gradients averaged."""
         strategy, holder = self._strategy, nn.Module()
         torch_private.parameter_slots(holder).update({f"optimizer parameter {n}": p for n, p in enumerate(parameters)})
         if strategy.world_size == 1:
@@ -196,6 +199,6 @@ class Registry:
             with strategy.comm.call("setup"):
                 if strategy.sync_module_states:
                     placement.sync_module_states(holder, strategy.comm)
-            grad_sync = AllReduceGradSync(holder, strategy.mesh.gradient_comm, reduces_at_step=True)
-        self._outside_modules.add(grad_sync)
+            grad_sync = AllReduceGradSync(holder, strategy.mesh.gradient_comm)
+        grad_sync.is_outside_models = True
         return grad_sync

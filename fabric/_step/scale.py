@@ -42,6 +42,11 @@ class LossScale:
         """Note gradients that count for the iteration under way, but do not end it."""
         self._overflowed = self._overflowed | overflowed
 
+    def record_discarded(self, overflowed: Tensor) -> None:
+        """Note gradients that the loop has cleared with no step, as it may on seeing that they have overflowed."""
+        self.value = torch.where(overflowed, self.value / 2, self.value).clamp(min=_SMALLEST)
+        self._good_iterations = torch.where(overflowed, 0, self._good_iterations)
+
     def _end_iteration(self) -> None:
         good_iterations = torch.where(self._overflowed, 0, self._good_iterations + 1)
         grows = good_iterations == _GROW_AFTER

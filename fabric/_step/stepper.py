@@ -48,7 +48,7 @@ class Stepper:
         if record.step.needs_all_ranks and any(state.grad_sync.in_join for state in record.states):
             raise unsupported_in_join(f"strategy={engine.strategy.name!r}, whose optimizer step needs all ranks")
         if not engine.fast_path:
-            engine.finalize(record.states, record.number)
+            engine.finalizer.before_use(record.states, record.number)
 
     def _gradients(self) -> dict[Tensor, Tensor]:
         found = {p: grad for state in self._record.states for p, grad in state.gradients().items()}
@@ -91,7 +91,7 @@ class Stepper:
                 for state in states:
                     state.record_overflow(overflowed)
             elif must_be_finite is None:
-                engine.norm_checks.add(norm)
+                engine.late_checks.add(norm, clip.require_finite)
             clip.clip_(gradients, norm, max_norm, max_value)
         for state in states:
             state.copy_back_to_fp16()
@@ -262,17 +262,16 @@ class Stepper:
         """Code that merely looks at gradients, perhaps on one rank alone, must not start a reduction of old ones."""
         for state in self._record.states:
             is_new = not state.is_pending and state.has_gradients() and state.was_edited()
-            if state.phase is Phase.ACCUMULATING or is_new:
+            if state.phase is Phase.ACCUMULATING or state.scale is not None or is_new:
                 self.finalize()
                 return
 
     def _finalize_and_average(self, loss: Any) -> Any:
-        weighted = next((state for state in self._record.states if state.weight_sum is not None), None)
-        own_weight = None if weighted is None else weighted.weight_sum
         self.finalize()
-        if weighted is None or own_weight is None or weighted.weight_sum is None:
-            return self._mean_loss(loss, None)
-        return self._mean_loss(loss, torch.where(weighted.weight_sum > 0, own_weight / weighted.weight_sum, 0))
+        for state in self._record.states:
+            if state.weight_sum is not None and state.normalizer is not None:
+                return self._mean_loss(loss, state.weight_sum / state.normalizer)
+        return self._mean_loss(loss, None)
 
     def _mean_loss(self, loss: Any, share: Tensor | None) -> Any:
         """All ranks get the same loss, so that an optimizer that branches on it, as LBFGS does, stays in step."""
@@ -280,6 +279,8 @@ class Stepper:
         if comm.size == 1 or not isinstance(loss, Tensor | Real):
             return loss
         loss = shards.full_tensor(torch.as_tensor(loss).detach()).clone()
+        if share is None and (batch_share := self._engine.strategy.comm.batch_share.value) is not None:
+            share = loss.new_full((), batch_share)
         return comm.all_reduce(loss if share is None else torch.where(share.to(loss) > 0, loss * share.to(loss), 0))
 
     # Other methods
@@ -287,10 +288,10 @@ class Stepper:
     def call_method(self, name: str, call: Callable[[], Any]) -> Any:
         """Call a method other than `step`, which may read gradients or change weights, or do neither."""
         engine, record = self._engine, self._record
-        was_final = all(state.phase is not Phase.ACCUMULATING for state in record.states)
+        was_clipped = all(state.scaler_updated for state in record.states)
 
         def before_write() -> None:
-            if engine.loss_scale and watcher.has_read and (not was_final or self._overflowed()):
+            if engine.loss_scale and watcher.has_read and (not was_clipped or self._overflowed()):
                 raise UsageError(
                     f"{self._name}.{name}() changes weights from gradients, but an overflow in fp16 can skip only "
                     f"step(). {_NO_LOSS_SCALE}"

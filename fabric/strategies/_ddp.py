@@ -33,8 +33,7 @@ class DDPStrategy(Strategy):
         timeout: How long a rank waits for a slow one. 30 minutes by default.
         start_method: `"popen"` runs the script again for each rank. `"spawn"`, `"fork"` and `"forkserver"` need
             `launch(function)`.
-        overlap: Reduce during backward, through torch's DDP. With False, reduce once after it, which also
-            tolerates parameters that some ranks did not use.
+        overlap: Reduce during backward, through torch's DDP. With False, reduce once after it.
         process_group: Train on these ranks alone, such as the learners beside an actor. Set-up, gradients, loaders and
             the checkpoints of set-up objects then involve only them. Ranks and collectives stay those of the job.
         **kwargs: Arguments of `torch.nn.parallel.DistributedDataParallel`.

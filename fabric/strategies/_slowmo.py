@@ -72,8 +72,7 @@ class SlowMoStrategy(Strategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
-        comm = self.mesh.gradient_comm
-        return AllReduceGradSync(module, comm, reduces_at_step=comm.size == 1)
+        return AllReduceGradSync(module, self.mesh.gradient_comm)
 
     @override
     def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:

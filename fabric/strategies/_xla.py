@@ -115,7 +115,7 @@ class XLAStrategy(Strategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
-        return AllReduceGradSync(module, self.comm, reduces_at_step=True)  # once a step, so that it is one graph
+        return AllReduceGradSync(module, self.comm)
 
 
 def pod_hosts() -> list[str]:

@@ -319,6 +319,18 @@ def test_callbacks_at_the_end_of_backward(reentrant):
     assert not torch_private.is_inside_backward()
 
 
+def test_an_inner_pass_can_queue_a_callback_for_the_end_of_the_outer_one():
+    weight, x, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+
+    def at_end_of_inner():
+        torch_private.queue_after_outer_backward(lambda: seen.append(x.grad is not None))
+
+    weight.register_hook(lambda _: torch_private.queue_after_backward(at_end_of_inner))
+    checkpoint(lambda x: x * weight, x, use_reentrant=True).backward()
+    x.sum().backward()
+    assert seen == [True]
+
+
 def test_shapes_in_a_graph():
     weight = torch.ones(2, requires_grad=True)
     assert torch_private.has_scalar_output(weight.sum().grad_fn)

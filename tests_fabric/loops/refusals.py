@@ -1,6 +1,6 @@
 """Which loops fabric may refuse, under which strategy, and in which words. Any other refusal is a fault.
 
-Under DDP in fp32, these are only loops that stock DDP cannot run either.
+Under DDP in fp32, these are only loops that stock DDP cannot run either, or gets wrong.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,24 @@ REFUSALS = [
         EVERY_JOB,
         lambda loop: loop.scales_loss and loop.optimizer.startswith("sam"),
     ),
-    Refusal("DDP: a pass misses parameters", "did not reach every parameter", BUCKETED, lambda loop: loop.experts),
+    Refusal(
+        "an edit by hand when no pass of the step has synchronised",
+        "before they were final",
+        EVERY_JOB,
+        lambda loop: loop.edit and loop.no_sync == "all",
+    ),
+    Refusal(
+        "an optimizer that is not set up, when no pass of the step has synchronised",
+        "not set up has stepped",
+        EVERY_JOB,
+        lambda loop: loop.second_optimizer == "not_set_up" and loop.no_sync == "all",
+    ),
+    Refusal(
+        "16-true: an edit by hand",
+        "fp16 is too narrow",
+        EVERY_JOB,
+        lambda loop: loop.edit and loop.precision == "16-true",
+    ),
     Refusal(
         "DDP: a reentrant checkpoint gives a gradient twice",
         "got a gradient twice",

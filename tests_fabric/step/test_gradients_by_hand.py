@@ -155,10 +155,17 @@ def torch_clips_a_temperature(fabric):
     return [model, outside]
 
 
-def never_synchronised_nor_set_up(fabric):
-    model = fabric.setup_module(mlp())
-    with fabric.no_backward_sync(model):
-        return fit(fabric, model, sgd(model.parameters()))
+def a_temperature_with_an_optimizer_of_its_own(fabric):
+    """Only the rows with a positive first input use it, so some ranks give it no gradient."""
+    (model, optimizer), outside = set_up(fabric, mlp()), nn.ParameterList([torch.ones((), device=fabric.device)])
+    own = fabric.setup_optimizers(sgd(outside))
+    for inputs, targets in batches(fabric):
+        optimizer.zero_grad(), own.zero_grad()
+        outputs, uses_it = model(inputs), inputs[:, :1] > 1
+        fabric.backward(mse(torch.where(uses_it, outputs * outside[0], outputs) if uses_it.any() else outputs, targets))
+        nn.utils.clip_grad_norm_([*model.parameters(), *outside], 0.01)
+        optimizer.step(), own.step()
+    return [model, outside]
 
 
 def replaced_after_a_forward_without_backward(fabric):
@@ -176,7 +183,7 @@ REPLICATED_ONLY = [
     a_pass_for_each_output,
     with_autograd_grad,
     torch_clips_a_temperature,
-    never_synchronised_nor_set_up,
+    a_temperature_with_an_optimizer_of_its_own,
     replaced_after_a_forward_without_backward,
 ]
 
@@ -200,28 +207,23 @@ def test_hooks_and_methods_see_fp16_parameters_as_they_are(fabric):
 
 
 @on_ranks(["zero2"])
-def test_what_may_be_wrong_is_named(fabric):
+def test_what_would_be_wrong_is_refused(fabric):
     model, optimizer = set_up(fabric, mlp(), torch.optim.Adam)
     ((inputs, targets),) = batches(fabric, 1)
     with fabric.no_backward_sync(model):
         fabric.backward(mse(model(inputs), targets))
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    with pytest.warns(UserWarning, match="before they were averaged"):
+    with pytest.raises(UsageError, match="before they were final.*max_norm=0"):
         optimizer.step()
+    fit(fabric, model, optimizer)
 
     share = fabric.broadcast(copy.deepcopy(optimizer.state_dict()))
     with pytest.warns(UserWarning, match="one rank's share") if fabric.global_rank else contextlib.nullcontext():
         optimizer.load_state_dict(share)
 
-    scale = torch.ones((), device=fabric.device, requires_grad=True)
-    with pytest.warns(UserWarning, match="each rank steps them on its own gradient"):
-        fit(fabric, model, sgd([scale]), lambda x, y: mse(model(x) * scale, y))
-
-    model, optimizer = set_up(fabric, ActorCritic())
-    fabric.backward(mse(model(inputs)[0], targets))
-    for call in (optimizer.step, lambda: model(inputs)):
-        with pytest.raises(UsageError, match="critic.*overlap=False"):
-            call()
+    model = fabric.setup_module(mlp())
+    with fabric.no_backward_sync(model), pytest.raises(UsageError, match="not set up has stepped.*setup_optimizers"):
+        fit(fabric, model, sgd(model.parameters()))
 
 
 @on_ranks(["ddp2"])

@@ -440,28 +440,17 @@ def test_batch_norm_is_equal_after_backward_and_one_rank_may_evaluate_alone(fabr
         assert means.any() and (means == means[0]).all()
 
 
-@on_ranks(["ddp3-flat", "ddp2-find-unused", *XLA[1:], *HOROVOD])
+@on_ranks(["ddp3", "ddp3-flat", "ddp2-find-unused", "cuda-gloo2", *XLA[1:], *HOROVOD])
 def test_parameters_that_some_ranks_do_not_use(fabric):
     class Heads(nn.ModuleList):
         def forward(self, x, head):
             return self[head](x)
 
     model = Heads(nn.Linear(1, 1, bias=False) for _ in range(4))
-    model, optimizer = fabric.setup(model, sgd(model))
+    model, _ = fabric.setup(model, sgd(model))
     fabric.backward(model(torch.tensor([6.0], device=fabric.device), fabric.global_rank).sum())
-    if fabric.device.type == "xla":  # which reduces only for a clip or a step
-        optimizer.step()
     found = [None if head.weight.grad is None else head.weight.grad.item() for head in model]
     assert found == [6 / fabric.world_size] * fabric.world_size + [None] * (4 - fabric.world_size)
-
-
-@on_ranks(["ddp2"])
-def test_an_unused_parameter_under_plain_ddp_is_named(fabric):
-    model = Methods()
-    model.spare = nn.Parameter(torch.ones(1))
-    model = fabric.setup(model)
-    with pytest.raises(UsageError, match="spare.*overlap=False"):
-        fabric.backward(model(torch.ones(4, device=fabric.device)).sum())
 
 
 @on_ranks(["single", "ddp2", "ddp3-flat", "zero3", "fsdp3", *XLA, *HOROVOD])

@@ -264,25 +264,16 @@ def test_a_gradient_that_two_optimizers_use_is_reduced_once(fabric):
     assert [call.name for call in calls] == ["all_reduce"]
 
 
-def test_a_tensor_that_fabric_never_saw_is_not_stepped_on_a_scaled_gradient():
-    fabric = Fabric(accelerator="cpu", precision="16-mixed")
-    model, optimizer = set_up(fabric, mlp())
-    fit(fabric, model, optimizer)
+@pytest.mark.parametrize(("precision", "weight"), [("16-mixed", None), ("32-true", 3)])
+def test_a_parameter_that_fabric_never_saw_is_not_trained_on_scaled_gradients(precision, weight):
+    fabric = Fabric(accelerator="cpu", precision=precision)
+    model, _ = set_up(fabric, mlp())
     temperature = nn.Parameter(torch.ones(()))
-    own = sgd([temperature])
-    fabric.backward(model(torch.ones(4)).sum() * temperature / 8)
-    with pytest.raises(UsageError, match="SGD was not set up.*setup_optimizers"):
-        own.step()
-    own.zero_grad()
-    temperature.square().backward()  # a loss of its own, which nothing has scaled
-    own.step()
-    assert temperature.item() == pytest.approx(1 - 0.5 * 2.01)
 
+    def backward():
+        fabric.backward(model(torch.ones(4)).sum() * temperature / 8, weight=weight)
 
-def test_editing_scaled_gradients_warns():
-    fabric = Fabric(accelerator="cpu", precision="16-mixed")
-    model, optimizer = set_up(fabric, mlp())
-    fabric.backward(model(torch.ones(4)).sum() / 8)
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    with pytest.warns(UserWarning, match="changed by hand.*max_norm=0"):
-        optimizer.step()
+    backward(), backward()  # as long as nothing trains it, its gradient does not matter
+    sgd([temperature]).step()
+    with pytest.raises(UsageError, match="in no set-up model or optimizer.*setup_optimizers"):
+        backward()

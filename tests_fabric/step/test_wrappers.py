@@ -326,8 +326,9 @@ def test_the_scale_changes_once_an_iteration():
         scaled = []
         for model, optimizer in pairs:
             optimizer.zero_grad()
-            fabric.backward(model(torch.ones(1)).sum() * factor)
-            scaled.append(model.weight.grad.item() / factor)
+            loss = model(torch.ones(1)).sum() * factor
+            loss.register_hook(lambda scale: scaled.append(scale.item()))
+            fabric.backward(loss)
             optimizer.step()
         return scaled
 
