@@ -41,7 +41,7 @@ def main(fabric: Fabric, out: str = "runs/digits.ckpt") -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     model, optimizer = fabric.setup(model, optimizer)
     train = fabric.setup_dataloader(DataLoader(train_set, batch_size=32, shuffle=True))
-    test = fabric.setup_dataloader(DataLoader(test_set, batch_size=128), exact=True)
+    test = fabric.setup_dataloader(DataLoader(test_set, batch_size=128))
 
     for _ in trange(EPOCHS, desc="epoch", disable=not fabric.is_global_zero):
         for images, labels in train:

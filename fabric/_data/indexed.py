@@ -12,7 +12,7 @@ import itertools
 import math
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sized
+from collections.abc import Callable, Generator, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Sampler, SequentialSampler
@@ -70,8 +70,17 @@ class IndexedSource(Source):
     """The source for a map-style data set."""
 
     def __init__(
-        self, loader: DataLoader[Any], rank: int, ranks: int, seed: int, index: int, split: bool, exact: bool
+        self,
+        loader: DataLoader[Any],
+        rank: int,
+        ranks: int,
+        seed: int,
+        index: int,
+        split: bool,
+        exact: bool | None,
+        equal_shapes: bool = False,
     ) -> None:
+        """See `BatchSharder` for `exact` and `equal_shapes`."""
         super().__init__(loader, rank, ranks, seed, index)
         if loader.num_workers and not loader.in_order:
             raise ConfigError("With in_order=False, batches come in an order that cannot be resumed. Remove it.")
@@ -97,7 +106,7 @@ class IndexedSource(Source):
                 "itself. Give the loader a sampler of the whole data set."
             )
         self.per_rank = not strided and (is_split_by_user or not split)
-        self._sharder = BatchSharder(0, 1) if self.per_rank else BatchSharder(rank, ranks, exact, strided)
+        self._sharder = BatchSharder(0, 1) if self.per_rank else BatchSharder(rank, ranks, exact, strided, equal_shapes)
 
         self._rank_sampler = _RankSampler(self, outermost)
         vars(self.loader)[attribute] = self._rank_sampler  # DataLoader refuses a plain assignment
@@ -159,11 +168,11 @@ class IndexedSource(Source):
             return sharder.sample_steps(length, *self._batch_size_and_drop_last())
         if sharder.exact and length % sharder.ranks:  # whether the last batches can be split depends on their sizes
             batches = itertools.chain.from_iterable(self._chunks(Order(self._last_epoch)))
-            return sum(1 for _ in sharder.batches(batches, [], 0))
+            return sum(1 for _ in sharder.batches(batches, [], 0, lambda: True))
         return math.ceil(length / sharder.ranks)
 
     @override
-    def read(self, order: Order, position: int, saved: dict[str, Any]) -> Reading:
+    def read(self, order: Order, position: int, saved: dict[str, Any], is_evaluation: Callable[[], bool]) -> Reading:
         self._prepare_datasets(order)
         self._last_epoch = order.epoch
         chunks = self._chunks(order)
@@ -180,12 +189,23 @@ class IndexedSource(Source):
                 f"needs a set_epoch method. To skip the rest of this epoch, call loader.set_epoch({order.epoch + 1})."
             )
 
+        if position and saved.get("moves_samples"):
+            state["moves_samples"] = True
+
+        def moves_samples() -> bool:
+            # Workers ask ahead of the loop, so a save may come between this choice and the steps that it changes.
+            if is_evaluation():
+                state["moves_samples"] = True
+            return "moves_samples" in state
+
         head = first_chunk[: self.ranks]
         if self._has_custom_batches:
-            rank_batches = self._sharder.batches(skip_batches(items, position), head, position)
+            rank_batches = self._sharder.batches(skip_batches(items, position), head, position, moves_samples)
         else:
             remaining = itertools.islice(items, position, None)
-            rank_batches = self._sharder.samples(remaining, head, position, *self._batch_size_and_drop_last())
+            rank_batches = self._sharder.samples(
+                remaining, head, position, *self._batch_size_and_drop_last(), moves_samples
+            )
         return self._fetch(rank_batches, chunks, order, position), state.copy
 
     def _after_common_samples(self, items: Iterator[Any], order: Order) -> Iterator[Any]:
@@ -228,15 +248,15 @@ class IndexedSource(Source):
         try:
             for batch in workers.iterate(self.loader):
                 if requested:
-                    _, position, padding = requested.popleft()
+                    _, position, uneven = requested.popleft()
                 elif self._sharder.ranks == 1 and start == 0:  # a subclass that ignores its sampler can still run
-                    position, padding = position + 1, 0
+                    position, uneven = position + 1, None
                 else:
                     raise UsageError(
                         f"{type(self.loader).__name__} yields batches that its sampler did not give it, so it cannot "
                         "be split, or resumed within an epoch. Split it yourself, with use_distributed_sampler=False."
                     )
-                yield batch, position, padding
+                yield batch, position, uneven
         finally:
             indices.close()
             chunks.close()

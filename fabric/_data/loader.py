@@ -8,15 +8,13 @@ the device copy have read ahead never shows in the saved position.
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader
 from typing_extensions import override
 
 from fabric._core import interrupts
-from fabric._core.callsite import warn
 from fabric._core.config import whole_number
 from fabric._core.timeline import Timeline
 from fabric._data.nested import KNOWN_EPOCHS, SetEpochHook, epoch_of, has_set_epoch, nested_objects
@@ -24,7 +22,8 @@ from fabric._data.numbering import LoaderNumber
 from fabric._data.passes import PassTracker
 from fabric._data.sampler_epoch import with_set_epoch
 from fabric._data.source import Item, Source
-from fabric._data.training import TrainingObserver
+from fabric._data.training import Training
+from fabric._data.uneven_steps import BatchWeights, LoaderUse, WeightedPass
 from fabric.errors import CheckpointError
 
 ToDevice = Callable[[Any], Callable[[], Any]]
@@ -46,12 +45,9 @@ class FabricLoader:
             for batch in loader:
                 ...
         ```
-
-    Attributes:
-        padding: How many rows at the end of the batch just yielded are repeats.
     """
 
-    padding: int
+    _padding: int
     _original: DataLoader[Any]
     _source: Source
     _number: LoaderNumber
@@ -59,7 +55,8 @@ class FabricLoader:
     _to_device: ToDevice | None
     _timeline: Timeline
     _watched_datasets: list[Any]
-    _warned_of_repeats: bool
+    _weights: BatchWeights | None
+    _use: LoaderUse
 
     def __init__(
         self,
@@ -67,15 +64,16 @@ class FabricLoader:
         source: Source,
         number: LoaderNumber,
         to_device: ToDevice | None,
-        training: TrainingObserver,
+        training: Training,
+        weights: BatchWeights | None,
         timeline: Timeline,
     ) -> None:
-        """`training` observes backward passes, which tell a peek from a training step."""
+        """All loaders of a Fabric have the same `training` and `weights`. With one data rank, `weights` is None."""
         samplers = nested_objects(original.batch_sampler, original.sampler)
         datasets = nested_objects(original.dataset)
         # Through `vars`, since `__setattr__` passes unknown names on to the DataLoader.
         vars(self).update(
-            padding=0,
+            _padding=0,
             _original=original,
             _source=source,
             _number=number,
@@ -84,7 +82,8 @@ class FabricLoader:
             _timeline=timeline,
             # A data set gets no SetEpochHook, since it is copied and hashed. Its `epoch` attribute is watched instead.
             _watched_datasets=[dataset for dataset in datasets if epoch_of(dataset) is not None],
-            _warned_of_repeats=False,
+            _weights=weights,
+            _use=LoaderUse(),
         )
         self._follow_dataset_epochs()
         self.set_epoch(max((epoch_of(part) or 0 for part in samplers + datasets), default=0))
@@ -104,6 +103,20 @@ class FabricLoader:
         """
         self._follow_dataset_epochs()
         return self._passes.cursor.epoch
+
+    @property
+    def padding(self) -> int:
+        """How many rows at the end of the batch just yielded are repeats.
+
+        An evaluation that reads this in every step gets a batch on every rank, and must leave those rows out.
+
+        Example:
+            ```python
+            rows = [batch[: len(batch) - loader.padding] for batch in loader]
+            ```
+        """
+        self._use.padding_reads += 1
+        return self._padding
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position that was loaded for the same epoch is kept.
@@ -144,21 +157,24 @@ class FabricLoader:
         passes, source, attributes = self._passes, self._source, vars(self)
         is_finalizing = sys.is_finalizing  # an iterator that is still held at exit is closed after modules are gone
         run = passes.begin(created_at)
+        weighted = self._weights and WeightedPass(self._weights, self._use, run.position > 0, in_step is not None)
+        is_evaluation = weighted.is_evaluation if weighted else lambda: False
         exhausted = False
         try:
             while not exhausted:  # runs again only if the tracker gives the pass another order
                 order = run.order
-                reading, run.source_state = source.read(order, run.position, run.source_state())
-                with closing(reading):
+                reading, run.source_state = source.read(order, run.position, run.source_state(), is_evaluation)
+                with ExitStack() as stack:
+                    stack.enter_context(closing(reading))
                     items = reading if self._to_device is None else self._on_device(reading, self._to_device)
                     items = self._timeline.waiting_for_data(items)
                     if in_step is not None:
                         items = in_step(items)
-                    for batch, position, padding in items:
+                    if weighted:
+                        items = stack.enter_context(closing(weighted.follow(items)))
+                    for batch, position, uneven in items:
                         passes.advance(run, position)
-                        attributes["padding"] = padding
-                        if padding and not torch.is_grad_enabled():
-                            self._warn_of_repeats()
+                        attributes["_padding"] = 0 if uneven is None else uneven.padding
                         yield batch
                         if run.is_side:
                             passes.promote_if_main(run)
@@ -177,21 +193,13 @@ class FabricLoader:
         """Copy batches to the device. The copy starts one step ahead if the source allows that."""
         steps_ahead = 1 if self._source.can_read_ahead else 0
         copies: deque[Item] = deque()
-        for batch, position, padding in items:
-            copies.append((to_device(batch), position, padding))
+        for batch, position, uneven in items:
+            copies.append((to_device(batch), position, uneven))
             if len(copies) > steps_ahead:
-                finish_copy, position, padding = copies.popleft()
-                yield finish_copy(), position, padding
-        for finish_copy, position, padding in copies:
-            yield finish_copy(), position, padding
-
-    def _warn_of_repeats(self) -> None:
-        if not self._warned_of_repeats:
-            self._warned_of_repeats = True
-            warn(
-                "The last batch is filled with repeated samples, which an evaluation would count twice. "
-                "Set this loader up with exact=True, or leave out the last loader.padding rows."
-            )
+                finish_copy, position, uneven = copies.popleft()
+                yield finish_copy(), position, uneven
+        for finish_copy, position, uneven in copies:
+            yield finish_copy(), position, uneven
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its samples all ranks together have consumed.
@@ -205,6 +213,8 @@ class FabricLoader:
         source = self._source
         state = self._passes.state_dict()
         state.update(seed=source.seed, index=source.index, world_size=source.ranks)
+        if self._weights is not None and self._weights.was_trained_on(self._use):
+            state["was_trained_on"] = True
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -223,6 +233,7 @@ class FabricLoader:
                 self._number.release()
             source.seed, source.index = state["seed"], state["index"]
         self._number.saved_index = None
+        self._use.was_trained_on = state.get("was_trained_on", False)
         self._follow_dataset_epochs()
         self._passes.load_state_dict(state)
 

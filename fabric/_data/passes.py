@@ -27,7 +27,7 @@ from typing import Any
 from fabric._core.callsite import warn
 from fabric._core.seeds import derive
 from fabric._data.cursor import Cursor, Order
-from fabric._data.training import TrainingObserver
+from fabric._data.training import Training
 
 _REPEATED_ORDER = (
     "A second iterator over this loader began with the same samples as the first, because the first had taken only one "
@@ -116,7 +116,7 @@ class Pass(Cursor):
 class PassTracker:
     """The passes of one loader. It reads no data: the loader reports to it through `begin`, `advance` and `close`."""
 
-    def __init__(self, training: TrainingObserver, *, shuffles: bool, can_reorder: bool) -> None:
+    def __init__(self, training: Training, *, shuffles: bool, can_reorder: bool) -> None:
         """Start at epoch 0.
 
         Args:
@@ -125,7 +125,7 @@ class PassTracker:
             can_reorder: Whether the source can read an order with `common_samples`.
         """
         self._training = training
-        self._backwards = training.backwards
+        self._backwards = lambda: training.backwards
         self._shuffles = shuffles
         self._can_reorder = can_reorder
         self._current = Cursor.start_of(0)

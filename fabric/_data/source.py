@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 
 from fabric._core import torch_private
 from fabric._core.seeds import derive
+from fabric._data.batch_sharder import UnevenStep
 from fabric._data.cursor import Order
 from fabric._data.nested import call_set_epoch_seeded, has_set_epoch, nested_objects
 
-Item = tuple[Any, int, int]
-"""A batch, the position after it, and how many of its last rows are repeats."""
+Item = tuple[Any, int, UnevenStep | None]
+"""A batch, the position after it, and how the ranks' batches differ in that step, if they do."""
 Reading = tuple[Generator[Item, None, None], Callable[[], dict[str, Any]]]
 """The items of a pass, and a function that returns the state needed to continue after the last item read."""
 
@@ -61,8 +62,11 @@ class Source(ABC):
             self.set_dataset_epoch(order.epoch)
 
     @abstractmethod
-    def read(self, order: Order, position: int, saved: dict[str, Any]) -> Reading:
-        """The rest of a pass. `saved` is the state that an earlier reading returned at that position."""
+    def read(self, order: Order, position: int, saved: dict[str, Any], is_evaluation: Callable[[], bool]) -> Reading:
+        """The rest of a pass. `saved` is the state that an earlier reading returned at that position.
+
+        `is_evaluation` says whether the last steps may hold other samples than they do in one process.
+        """
 
     @abstractmethod
     def check_can_resume(self, saved: dict[str, Any]) -> None:

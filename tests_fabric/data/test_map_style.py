@@ -5,7 +5,6 @@ import gc
 import itertools
 import multiprocessing
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -152,7 +151,7 @@ def property_cases():
     draw = random.Random(0)
     known = [(101, 8), (7, 2), (7, 1), (1, 4), (0, 2), (13, 4)]
     for count, size in known + [(draw.randint(1, 40), draw.randint(1, 5)) for _ in range(15)]:
-        for drop_last, exact in itertools.product([False, True], repeat=2):
+        for drop_last, exact in itertools.product([False, True], [None, False, True]):
             yield count, size, drop_last, exact, draw.randint(1, max(1, count // (3 * size))), draw.randint(1, 5)
 
 
@@ -180,25 +179,16 @@ def test_each_sample_once_and_again_after_a_resume_on_other_ranks_and_batch_size
         lengths, whole, begun, _ = zip(*(own[number] for own in stopped), strict=True)
         seen = flat(joined(whole))
         assert len(set(seen)) == len(seen) == count - drop_last * (count % (ranks * size))
-        assert list(lengths) == [len(own) for own in whole]
+        assert list(lengths) == [len(own) for own in whole] or (exact is None and count < ranks)
         assert len(set(lengths)) == 1 or (exact and (size == 1 or count < ranks))
         assert sorted(flat(joined(begun) + joined(own[number] for own in resumed))) == list(range(count))
 
 
 @on_ranks(["ddp3"])
-def test_padding_is_the_fewest_repeats_and_warns_once_when_evaluating(fabric):
-    loader = fabric.setup_dataloader(DataLoader(Numbers(13), 3))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        last = [(rows(batch), loader.padding) for batch in loader][-1]
-        assert last == [([9, 10], 0), ([11, 12], 0), ([0, 1], 2)][fabric.global_rank]
-        assert not caught
-        with torch.no_grad():
-            one_pass(loader)
-            one_pass(loader)
-    assert [("exact=True" in str(w.message), w.filename) for w in caught] == (
-        [(True, one_pass.__code__.co_filename)] if last[1] else []
-    )
+def test_exact_false_pads_with_the_fewest_repeats(fabric):
+    loader = fabric.setup_dataloader(DataLoader(Numbers(13), 3), exact=False)
+    last = [(rows(batch), loader.padding) for batch in loader][-1]
+    assert last == [([9, 10], 0), ([11, 12], 0), ([0, 1], 2)][fabric.global_rank]
 
 
 class Buckets:
@@ -217,7 +207,7 @@ class Buckets:
             yield batch
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("exact", [None, False, True])
 @jobs(["ddp2", "ddp3"])
 def test_a_custom_batch_sampler_gives_every_nth_batch(job, exact):
     def scenario(fabric):
@@ -231,7 +221,7 @@ def test_a_custom_batch_sampler_gives_every_nth_batch(job, exact):
     assert flat(joined(own for _, own in ranks)) == flat(alone)
     for rank, (length, own) in enumerate(ranks):
         assert length == len(own) == -(-7 // job.ranks)
-        assert all(own) if exact else list(filter(None, own)) == alone[rank :: job.ranks]
+        assert all(own) if exact is not False else list(filter(None, own)) == alone[rank :: job.ranks]
 
 
 @on_ranks(["ddp3"])
@@ -246,11 +236,11 @@ def test_a_distributed_sampler_is_not_split_twice(fabric):
     for count, drop_last in itertools.product([24, 23], [False, True]):
         data = Numbers(count)
         plain, users = (DistributedSampler(data, seed=3, drop_last=drop_last) for _ in range(2))
-        loader = fabric.setup_dataloader(DataLoader(data, 5, sampler=users))
+        loader = fabric.setup_dataloader(DataLoader(data, 5, sampler=users), exact=False)
         for epoch in range(2):
             plain.set_epoch(epoch)
             assert one_pass(loader) == one_pass(DataLoader(data, 5, sampler=plain))
-    loader = fabric.setup_dataloader(DataLoader(data, 5, sampler=DistributedSampler(data)), exact=True)
+    loader = fabric.setup_dataloader(DataLoader(data, 5, sampler=DistributedSampler(data)))
     assert sorted(fabric.gather(flat(one_pass(loader)))) == list(range(23))
 
 

@@ -1,0 +1,207 @@
+"""Making each sample count once, in a step whose shards differ in size or include repeats.
+
+Ranks average their gradients, so a backward pass must know this rank's share of the global batch. It is that of the
+batch that was yielded last. If a loop holds several batches with different shares, because it reads ahead or zips two
+loaders, no one factor is right, and the backward pass is refused.
+
+A repeat is yielded only to a loop that trains on it, where its share is 0, or that reads `loader.padding`. In any other
+loop its rank ends a step early, and if the other ranks would wait for that one, the loop is refused.
+
+Nothing here communicates: all ranks know the sizes of all shards, run the same loop, and so decide alike.
+"""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from fabric._comm.communicator import Communicator
+from fabric._data.batch_sharder import UnevenStep
+from fabric._data.source import Item
+from fabric._data.training import Training
+from fabric.errors import UsageError
+
+Shares = tuple[float, ...] | None
+"""Each rank's number of real samples over the ranks' mean number. None if all are 1."""
+
+
+@dataclass
+class LoaderUse:
+    """What loops have done with one loader."""
+
+    was_trained_on: bool = False
+    padding_reads: int = 0
+
+
+class BatchWeights:
+    """Sets the share of the batch in hand, from the open passes of all loaders of one Fabric."""
+
+    def __init__(self, training: Training, comm: Communicator, data_rank: int, forward_communicates: bool) -> None:
+        self.training = training
+        self.comm = comm
+        self.forward_communicates = forward_communicates
+        self.passes: list[WeightedPass] = []
+        """The passes whose last batch the loop may yet train on. The one that yielded last comes last."""
+        self._data_rank = data_rank
+
+    def was_trained_on(self, use: LoaderUse) -> bool:
+        """Whether a backward pass has followed any batch of a loader."""
+        return use.was_trained_on or any(run.use is use and run.is_trained_on() for run in self.passes)
+
+    def add_batch(self, run: "WeightedPass") -> None:
+        """Note that `run` is about to yield a batch."""
+        if self.passes != [run]:
+            others = [other for other in self.passes if other is not run]
+            self.passes = [other for other in others if other.is_open or other.is_in_step_with(run)] + [run]
+        self._set_share()
+
+    def remove(self, run: "WeightedPass") -> None:
+        """Note that the loop is done with the batches of `run`."""
+        if run in self.passes:
+            self.passes.remove(run)
+            self._set_share()
+
+    def _set_share(self) -> None:
+        in_hand: set[Shares] = set()
+        for run in self.passes:
+            if run is self.passes[-1] or run.is_in_step_with(self.passes[-1]):
+                in_hand |= run.in_hand
+        batch_share = self.comm.batch_share
+        if len(in_hand) > 1:
+            batch_share.check_backward = partial(_refuse_backward, in_hand)
+            batch_share.set(1.0)
+        else:
+            shares = next(iter(in_hand), None)
+            batch_share.check_backward = None
+            batch_share.set(None if shares is None else shares[self._data_rank])
+
+
+class WeightedPass:
+    """One pass over a loader, in a job of several data ranks."""
+
+    def __init__(self, weights: BatchWeights, use: LoaderUse, resumes: bool, in_step: bool) -> None:
+        """`resumes` is True for a pass that continues from a saved position, and `in_step` under `Fabric.in_step`."""
+        self.use = use
+        self.is_open = True
+        self.in_hand: set[Shares] = set()
+        """The shares of its last batch, and of those before it that no backward pass came between."""
+        self._weights = weights
+        self._training = weights.training
+        self._needs_all_ranks = in_step or weights.forward_communicates
+        self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or self._training.is_expected())
+        self._was_trained_on = resumes and use.was_trained_on
+        self._resumes = resumes
+        self._has_yielded = False
+        self._reads_ahead = False
+        """True once it has yielded two batches with no backward pass between them."""
+        # These three are counts at the time of its last batch.
+        self._backwards = self._padding_reads = 0
+        self._calls: dict[str, int] = {}
+
+    def is_trained_on(self) -> bool:
+        """Whether a backward pass has followed one of its batches."""
+        return self._was_trained_on or (self._has_yielded and self._backwards != self._training.backwards)
+
+    def is_evaluation(self) -> bool:
+        """Whether the loop only evaluates. Before its first batch, this is a guess."""
+        trains = self.is_trained_on() if self._has_yielded else self._expects_training
+        return not (trains and torch.is_grad_enabled())
+
+    def is_in_step_with(self, other: "WeightedPass") -> bool:
+        """Whether this pass is used for training too, and no backward pass came between the last batches of the two."""
+        return self.use.was_trained_on and self._backwards == other._backwards
+
+    def follow(self, items: Iterator[Item]) -> Generator[Item, None, None]:
+        """The items that the loop gets. Each has its share set for as long as the loop may train on it."""
+        keeps_share = False
+        try:
+            for item in items:
+                step = item[2]
+                has_repeats = step is not None and step.has_repeats
+                if step is not None and has_repeats and not self._takes_repeats(step):
+                    if step.padding:
+                        continue
+                    has_repeats = False
+                is_guess = not self._has_yielded and not self._was_trained_on
+                self._record_batch(step)
+                yield item
+                if step is not None and has_repeats and is_guess and not (self.is_trained_on() or self._read_padding()):
+                    raise _repeats_would_count(step)
+            keeps_share = self._may_train_after_end()
+        finally:
+            self.is_open = False
+            self.use.was_trained_on |= self.is_trained_on()
+            if not keeps_share:
+                self._weights.remove(self)
+
+    def _read_padding(self) -> bool:
+        return self._has_yielded and self._padding_reads != self.use.padding_reads
+
+    def _takes_repeats(self, step: UnevenStep) -> bool:
+        """Whether the ranks with no sample get their repeat. If not, they end a step early."""
+        if not self.is_evaluation() or self._read_padding():
+            return True
+        if not self._has_yielded:  # `follow` then checks what the loop did with them
+            return self._needs_all_ranks or self._resumes
+        if self._needs_all_ranks or self._calls != self._weights.comm.watchdog.call_numbers():
+            raise _repeats_would_count(step)
+        return False
+
+    def _record_batch(self, step: UnevenStep | None) -> None:
+        backwards = self._training.backwards
+        if self._has_yielded and backwards == self._backwards:
+            self._reads_ahead = True
+        elif self._has_yielded:
+            self._was_trained_on = self.use.was_trained_on = True
+            self.in_hand = set()
+        self._has_yielded = True
+        self._backwards, self._padding_reads = backwards, self.use.padding_reads
+        if self._reads_ahead or not self._was_trained_on:
+            self._calls = self._weights.comm.watchdog.call_numbers()
+        if not torch.is_grad_enabled():
+            self._weights.remove(self)
+            return
+        if len(self.in_hand) < 2 or (step is not None and step.has_repeats):  # two are enough for a refusal
+            self.in_hand.add(_shares(step))
+        self._weights.add_batch(self)
+
+    def _may_train_after_end(self) -> bool:
+        """Whether a loop that reads ahead may still hold an uneven batch, now that the pass is exhausted."""
+        if not self._reads_ahead or self.in_hand <= {None} or self not in self._weights.passes:
+            return False
+        if not self.is_trained_on():  # `list(loader)`, unless it is an evaluation in the middle of another loop
+            return self._expects_training and self._weights.passes == [self]
+        if self._backwards != self._training.backwards:  # that backward pass may have been for an earlier batch
+            self.in_hand.add(None)
+            self._weights.add_batch(self)
+        return True
+
+
+def _shares(step: UnevenStep | None) -> Shares:
+    if step is None or not step.sizes:
+        return None
+    total = sum(step.sizes)
+    return tuple(size * len(step.sizes) / total for size in step.sizes)
+
+
+def _refuse_backward(in_hand: set[Shares], is_weighted: bool) -> None:
+    has_repeats = any(shares is not None and 0 in shares for shares in in_hand)
+    if is_weighted and not has_repeats:
+        return
+    weights = "" if has_repeats else "pass weight=len(batch) to fabric.backward, "
+    raise UsageError(
+        "The loop holds several batches, and one of them is divided unequally among the ranks, so this backward pass "
+        "cannot be weighted: fabric does not know which batch it is for. Train on each batch before you take another, "
+        f"{weights}or give the loaders drop_last=True. With exact=False at set-up, all ranks count alike, repeats "
+        "included."
+    )
+
+
+def _repeats_would_count(step: UnevenStep) -> UsageError:
+    return UsageError(
+        f"The loader's last step has samples for only {len(step.sizes) - step.sizes.count(0)} of {len(step.sizes)} "
+        "ranks. The others get a repeat, to stay in step with them, and this loop would count it twice. Drop it in "
+        "every step with rows[: len(rows) - loader.padding]. Or, if nothing in the loop needs all ranks, set the "
+        "loader up with exact=True and gather after the loop."
+    )

@@ -1,0 +1,188 @@
+"""No sample counts twice, in a step or in a score, however the last batch divides among the ranks."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fabric.errors import UsageError
+from tests_fabric.helpers.harness import on_ranks
+from tests_fabric.helpers.loading import flat
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def data(count):
+    return torch.randn(count, 3, generator=torch.Generator().manual_seed(count))
+
+
+def models(fabric):
+    """A set-up model with its optimizer, and a plain copy with its own."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3))
+    plain = copy.deepcopy(model)
+    model = fabric.setup_module(model)
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.5))
+    return (model, optimizer), (plain, torch.optim.SGD(plain.parameters(), lr=0.5))
+
+
+def train(model, optimizer, batches, backward=torch.Tensor.backward):
+    for batch in batches:
+        optimizer.zero_grad()
+        backward(model(batch).square().mean())
+        optimizer.step()
+
+
+def assert_same(fabric, ours, plain):
+    weights = fabric.broadcast(fabric.full_state_dict(ours[0]))
+    torch.testing.assert_close(dict(weights), dict(plain[0].state_dict()), check_device=False)
+
+
+def loader_of(fabric, count, size, workers=0, **options):
+    return fabric.setup_dataloader(DataLoader(data(count), size, num_workers=workers), **options)
+
+
+@pytest.mark.parametrize("bare", [False, True], ids=["fabric.backward", "loss.backward"])
+@on_ranks(["ddp2", "ddp3", "fsdp3"])
+def test_training_takes_the_steps_of_one_process(fabric, bare):
+    ours, plain = models(fabric)
+    ranks, backward = fabric.data_world_size, torch.Tensor.backward if bare else fabric.backward
+    ours[0].eval()  # as `from_pretrained` leaves a model
+    for count, size in [(7, 2), (11, 2), (7, 1), (1, 2), (19, 3)]:
+        loader = loader_of(fabric, count, size)
+        for _ in range(2):
+            train(*ours, loader, backward)
+            train(*plain, data(count).split(size * ranks))
+        assert len(loader) == len(data(count).split(size * ranks))
+        assert_same(fabric, ours, plain)
+        ours[0].train()
+
+    batches = [[0, 1, 2, 3], [4], [5, 6], [7], [8, 9, 10], [11, 12], [13]]
+    train(*ours, fabric.setup_dataloader(DataLoader(data(14), batch_sampler=batches)), backward)
+    train(*plain, [data(14)[flat(batches[start : start + ranks])] for start in range(0, 7, ranks)])
+    assert_same(fabric, ours, plain)
+
+
+@on_ranks(["ddp3", "fsdp3"])
+def test_an_evaluation_sees_each_sample_once_or_is_refused(fabric):
+    (model, optimizer), _ = models(fabric)
+    train(model, optimizer, [data(2)], fabric.backward)
+
+    def seen(count, size, gather_each=False, drop_padding=False, wrap=iter):
+        loader, kept = fabric.setup_dataloader(DataLoader(range(count), size)), []
+        for batch in wrap(loader):
+            with torch.no_grad():
+                model(data(count)[batch.cpu()])
+            own = batch.tolist()[: len(batch) - loader.padding] if drop_padding else batch.tolist()
+            kept += fabric.gather(own) if gather_each else own
+        return sorted(kept if gather_each else fabric.gather(kept))
+
+    assert seen(13, 2, gather_each=True) == list(range(13))  # in training mode, which the first step shows to be none
+    model.eval()
+    for count, size in [(7, 2), (11, 2), (4, 8)]:
+        assert seen(count, size, gather_each=True) == seen(count, size, wrap=fabric.in_step) == list(range(count))
+    for count in (7, 2):
+        assert seen(count, 1, drop_padding=True) == list(range(count))
+        if fabric.strategy.shards_model:
+            with pytest.raises(UsageError, match=r"only \d of 3 ranks.*loader.padding"):
+                seen(count, 1)
+        else:
+            assert seen(count, 1) == list(range(count))
+    assert seen(7, 1, gather_each=True, drop_padding=True) == list(range(7))
+    for options in ({"gather_each": True}, {"wrap": fabric.in_step}):
+        for count in (7, 2)[: 1 + ("wrap" in options)]:
+            with pytest.raises(UsageError, match="loader.padding"):
+                seen(count, 1, **options)
+
+
+@on_ranks(["ddp3"])
+def test_a_share_belongs_to_its_batch_alone(fabric):
+    ours, plain = models(fabric)
+    held_out = loader_of(fabric, 4, 2)
+
+    def with_evaluations(loader):
+        for batch in loader:
+            list(loader_of(fabric, 11, 2))
+            with torch.no_grad():
+                list(held_out)
+            next(iter(held_out))
+            yield batch
+
+    next(held := iter(loader_of(fabric, 5, 2)))
+    train(*ours, with_evaluations(loader_of(fabric, 10, 2)), fabric.backward)
+    held.close()
+    train(*plain, data(10).split(6))
+    train(*ours, (torch.cat(pair) for pair in zip(*[loader_of(fabric, 10, 2)] * 2, strict=False)), fabric.backward)
+    train(*plain, data(10).split(6))
+
+    # Neither a peek nor a loop that is left at an uneven batch weights what comes after it.
+    train(*ours, itertools.islice(held_out, 1), fabric.backward)
+    next(iter(held_out))
+    train(*ours, [data(3)[fabric.global_rank :: 3]], fabric.backward)
+    train(*plain, [data(4), data(3)])
+    assert_same(fabric, ours, plain)
+
+
+@on_ranks(["ddp3"])
+def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
+    ours, plain = models(fabric)
+    model, optimizer = ours
+
+    def windows(loader):
+        batches = iter(loader)
+        while window := list(itertools.islice(batches, 2)):
+            yield window
+
+    def ahead(loader):
+        batches = iter(loader)
+        current = next(batches)
+        for following in batches:
+            yield current
+            current = following
+        yield current
+
+    train(*ours, itertools.chain.from_iterable(windows(loader_of(fabric, 25, 2))), fabric.backward)
+    train(*plain, data(25).split(6))
+    for window in windows(loader_of(fabric, 22, 2)):
+        optimizer.zero_grad()
+        for batch in window:
+            fabric.backward(model(batch).square().mean(), weight=len(batch))
+        optimizer.step()
+    train(*plain, data(22).split(12))
+    assert_same(fabric, ours, plain)
+
+    for batches in [
+        lambda: itertools.chain.from_iterable(windows(loader_of(fabric, 22, 2))),
+        lambda: ahead(loader_of(fabric, 22, 2)),
+        lambda: list(loader_of(fabric, 22, 2)),
+        lambda: map(torch.cat, zip(loader_of(fabric, 16, 2), loader_of(fabric, 24, 2), strict=False)),
+    ]:
+        with pytest.raises(UsageError, match="holds several batches.*weight=.*drop_last=True"):
+            train(*ours, batches(), fabric.backward)
+    with pytest.raises(UsageError, match="holds several batches"):
+        for batch in itertools.chain.from_iterable(windows(loader_of(fabric, 19, 2))):  # the last is a repeat
+            fabric.backward(model(batch).mean(), weight=len(batch))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@on_ranks(["ddp3"])
+def test_a_resumed_pass_is_cut_as_it_would_have_been(fabric, workers):
+    (model, optimizer), _ = models(fabric)
+    train(model, optimizer, [data(2)], fabric.backward)
+    model.eval()  # so the loop looks like an evaluation to workers, which ask for all three steps at once
+
+    def run(state=None):
+        loader, steps = loader_of(fabric, 13, 2, workers), []
+        if state:
+            loader.load_state_dict(state)
+        for batch in loader:
+            train(model, optimizer, [batch], fabric.backward)
+            steps.append((batch.tolist(), loader.padding, loader.state_dict()))
+        return steps
+
+    straight = run()
+    for stop in (1, 2):
+        assert run(straight[stop - 1][2]) == straight[stop:]
