@@ -13,8 +13,6 @@ class Order:
     """What samplers and data sets are given in `set_epoch`."""
     variant: int = 0
     """0 for the epoch's own order. A side pass has another number, and so another shuffle."""
-    common_samples: int = 0
-    """This many samples at the start are those of the epoch's own order."""
 
     @property
     def seed_parts(self) -> tuple[int, ...]:
@@ -22,7 +20,7 @@ class Order:
         return (self.epoch, self.variant) if self.variant else (self.epoch,)
 
 
-@dataclass
+@dataclass(eq=False)
 class Cursor:
     """A position from which a pass can begin."""
 

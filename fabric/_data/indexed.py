@@ -24,7 +24,7 @@ from fabric._data import workers
 from fabric._data.batch_sharder import BatchSharder, RankBatch, skip_batches
 from fabric._data.cursor import Order
 from fabric._data.nested import nested_objects
-from fabric._data.order import Chunks, SamplerRunner, fingerprint, without
+from fabric._data.order import Chunks, SamplerRunner, fingerprint
 from fabric._data.source import Item, Reading, Source
 from fabric.errors import CheckpointError, ConfigError, UsageError
 
@@ -112,7 +112,6 @@ class IndexedSource(Source):
         vars(self.loader)[attribute] = self._rank_sampler  # DataLoader refuses a plain assignment
         self.can_read_ahead = loader.num_workers > 0
         self.shuffles = not isinstance(self._sampler, SequentialSampler)
-        self.can_reorder = self.shuffles and not self._has_custom_batches
         self._last_epoch = 0
         self._pass_using_workers: object = None
 
@@ -179,9 +178,7 @@ class IndexedSource(Source):
         first_chunk = next(chunks)
         state = {"begins": fingerprint(first_chunk, self._has_custom_batches), "shared_order": not self.per_rank}
         items: Iterator[Any] = itertools.chain(first_chunk, itertools.chain.from_iterable(chunks))
-        if order.common_samples:
-            items = self._after_common_samples(items, order)
-        elif position and saved["begins"] != state["begins"]:
+        if position and saved["begins"] != state["begins"]:
             chunks.close()
             raise CheckpointError(
                 f"The loader cannot resume within epoch {order.epoch}: its order began {saved['begins']}, and now "
@@ -207,14 +204,6 @@ class IndexedSource(Source):
                 remaining, head, position, *self._batch_size_and_drop_last(), moves_samples
             )
         return self._fetch(rank_batches, chunks, order, position), state.copy
-
-    def _after_common_samples(self, items: Iterator[Any], order: Order) -> Iterator[Any]:
-        """The first samples of the epoch's own order, and then `items` without those."""
-        epoch_items = itertools.chain.from_iterable(self._chunks(Order(order.epoch)))
-        common = list(itertools.islice(epoch_items, order.common_samples))
-        sampler = self._global_sampler()
-        length = len(sampler) if isinstance(sampler, Sized) else None  # a sampler with replacement may lack some
-        return itertools.islice(itertools.chain(common, without(items, common)), length)
 
     def _indices(
         self, rank_batches: Iterator[RankBatch], requested: deque[RankBatch], order: Order

@@ -77,7 +77,7 @@ class FabricLoader:
             _original=original,
             _source=source,
             _number=number,
-            _passes=PassTracker(training, shuffles=source.shuffles, can_reorder=source.can_reorder),
+            _passes=PassTracker(training, source.shuffles, number.note_use),
             _to_device=to_device,
             _timeline=timeline,
             # A data set gets no SetEpochHook, since it is copied and hashed. Its `epoch` attribute is watched instead.
@@ -86,7 +86,7 @@ class FabricLoader:
             _use=LoaderUse(),
         )
         self._follow_dataset_epochs()
-        self.set_epoch(max((epoch_of(part) or 0 for part in samplers + datasets), default=0))
+        self._passes.set_epoch(max((epoch_of(part) or 0 for part in samplers + datasets), default=0))
         for sampler in samplers:
             if has_set_epoch(sampler) and not any(sampler is dataset for dataset in datasets):
                 SetEpochHook.install(sampler).loaders.add(self)
@@ -128,9 +128,8 @@ class FabricLoader:
             ```
         """
         epoch = whole_number("epoch", epoch, least=0)
-        if epoch > 0 and self._number.saved_index is not None and self._passes.is_at_beginning():
+        if epoch > 0 and not self._passes.was_used:
             self._source.index = self._number.saved_index
-            self._number.continue_saved()
         self._passes.set_epoch(epoch)
 
     def _follow_dataset_epochs(self) -> None:
@@ -161,30 +160,24 @@ class FabricLoader:
         is_evaluation = weighted.is_evaluation if weighted else lambda: False
         exhausted = False
         try:
-            while not exhausted:  # runs again only if the tracker gives the pass another order
-                order = run.order
-                reading, run.source_state = source.read(order, run.position, run.source_state(), is_evaluation)
-                with ExitStack() as stack:
-                    stack.enter_context(closing(reading))
-                    items = reading if self._to_device is None else self._on_device(reading, self._to_device)
-                    items = self._timeline.waiting_for_data(items)
-                    if in_step is not None:
-                        items = in_step(items)
-                    if weighted:
-                        items = stack.enter_context(closing(weighted.follow(items)))
-                    for batch, position, uneven in items:
-                        passes.advance(run, position)
-                        attributes["_padding"] = 0 if uneven is None else uneven.padding
-                        yield batch
-                        if run.is_side:
-                            passes.promote_if_main(run)
-                        interrupts.before_next_batch()
-                        if run.order is not order:
-                            break
-                        if source.dataset_epoch != order.epoch and not run.is_side:
-                            source.set_dataset_epoch(order.epoch)  # another pass has changed it
-                    else:
-                        exhausted = True
+            reading, run.source_state = source.read(run.order, run.position, run.source_state(), is_evaluation)
+            with ExitStack() as stack:
+                stack.enter_context(closing(reading))
+                items = reading if self._to_device is None else self._on_device(reading, self._to_device)
+                items = self._timeline.waiting_for_data(items)
+                if in_step is not None:
+                    items = in_step(items)
+                if weighted:
+                    items = stack.enter_context(closing(weighted.follow(items)))
+                for batch, position, uneven in items:
+                    passes.advance(run, position)
+                    attributes["_padding"] = 0 if uneven is None else uneven.padding
+                    yield batch
+                    passes.go_on(run)
+                    interrupts.before_next_batch()
+                    if source.dataset_epoch != run.order.epoch and not run.is_side:
+                        source.set_dataset_epoch(run.order.epoch)  # another pass has changed it
+            exhausted = True
         finally:
             if not is_finalizing() and passes.close(run, exhausted):
                 source.set_dataset_epoch(passes.cursor.order.epoch)
@@ -229,10 +222,9 @@ class FabricLoader:
         source, state = self._source, self._checked_state(state)
         # With another number of ranks, a loader that relies on each rank's own seed starts the new epoch with that.
         if state["position"] or not source.per_rank or state["world_size"] == source.ranks:
-            if state["index"] != source.index:
-                self._number.release()
             source.seed, source.index = state["seed"], state["index"]
-        self._number.saved_index = None
+        if not self._passes.was_used:
+            self._number.exchange(source.index)
         self._use.was_trained_on = state.get("was_trained_on", False)
         self._follow_dataset_epochs()
         self._passes.load_state_dict(state)

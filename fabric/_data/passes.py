@@ -1,66 +1,44 @@
 """Where each iterator of a loader begins, and whose position a checkpoint holds.
 
 A pass is one iterator's run over the data. It begins at its first `next`, and is open until it is exhausted or closed.
-`for batch in loader` and `next(iter(loader))` look the same from inside a loader, so passes are told apart only by what
-can be observed: when they were created, how many batches they took, and whether a backward ran in the meantime.
 
-- A *main pass* is an epoch. It begins where the previous main pass says, and its position is the one that is saved.
-- A *peek* took one batch and was not trained on. It is undone, so the next pass begins where the peek began.
-- A *side pass* runs while a main pass is in use. It has a shuffle of its own, and moves neither position nor epoch.
+1. Each pass takes the next epoch, and its position is the loader's.
+2. A pass that begins during a training loop over the same loader is a *side pass*. It has a shuffle of its own, and
+   moves neither epoch nor position. So is an iterator that was created before the loop's first batch, as by `zip`.
+3. A pass that took one batch and was not trained on is a *peek*. The next pass begins where it began, but not twice in
+   a row, so that repeated peeks give different batches.
 
-An open pass may have been abandoned in a variable. So a new pass is a side pass from the start only if there is
-evidence that the open one is a loop: it alternates with training, or earlier loops had side passes at this point.
-Otherwise it begins as if the open one had been closed, and becomes a side pass once that one continues. Conversely, a
-side pass that is trained on, while the main pass stands still, becomes the main pass.
+A `for` loop and a variable that holds an iterator look alike from here. So a training loop is an open pass that an
+optimizer step has followed (`training.py`). Until then a later pass takes its place, and gives that back if the open
+pass continues. Whatever this would get wrong is refused.
 
-Invariants:
-
-- A loop with one pass at a time sees the epochs' own orders, one after another.
-- The order of a side pass depends only on the main pass's position, and on how many side passes began at that position.
-  So a resumed run repeats it, and a side pass on one rank does not change the orders of later steps.
+The order of a side pass depends only on the loop's position, and on how many side passes began there. So a resumed run
+repeats it, and a side pass on one rank does not change the orders of later steps.
 """
 
-import gc
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from fabric._core.callsite import warn
 from fabric._core.seeds import derive
 from fabric._data.cursor import Cursor, Order
-from fabric._data.training import Training
+from fabric._data.training import StepsTaken, Training
+from fabric.errors import UsageError
 
-_REPEATED_ORDER = (
-    "A second iterator over this loader began with the same samples as the first, because the first had taken only one "
-    "batch and so looked like a peek. To give it other samples from the start, call iter(loader) before the first "
-    "iterator's first batch, or set up a second loader."
+_TRAINS_ON_SIDE_PASS = (
+    "This loop trains on a loader while an earlier iterator over it is still in use, so a checkpoint could not say "
+    "where to resume. If you are done with the earlier iterator, delete it, or call loader.set_epoch() before this "
+    "loop. If you need both, set up a second loader."
 )
-_PEEK_HOLDS_POSITION = (
-    "The saved position is that of an iterator that took one batch and is still open, although a later pass over the "
-    "loader has run to its end. If that iterator was only a peek, delete it: write next(iter(loader))."
+_SAVED_WRONG_POSITION = (
+    "This loop made another pass over its loader before its first optimizer step, and was taken for a peek. The last "
+    "save therefore has the position of that pass, and a resume from it would skip data. Set up a second loader for "
+    "that pass."
 )
-_SAVE_MISSED_POSITION = (
-    "This iterator looked like a peek, since training went on with another one, so the last save has the position "
-    "of a later pass over its loader. To resume it exactly, set up a second loader for those passes."
+_REPEATS_ORDER = (
+    "Two iterators over this loader give the same samples, because the second was created when the first had taken one "
+    "batch, and looked like a peek. Set up a second loader, or call iter(loader) before the first takes a batch."
 )
-_PEEK_REPLACED_BATCH = (
-    "An iterator took one batch and is still open, so this loop began as a side pass, and its first batch came from "
-    "another shuffle. It continues in the epoch's own order. Delete that iterator: write next(iter(loader))."
-)
-_ABANDONED_PASS = (
-    "An earlier iterator over this loader was still open, so this loop began as a side pass. It now counts as the next "
-    "epoch, but has a shuffle of its own, and samplers and data sets stay in the old epoch until it ends. Delete the "
-    "earlier iterator first, or call loader.set_epoch()."
-)
-
-
-@dataclass
-class History:
-    """What the program has been seen to do with a loader. It is saved, since a resumed run could not tell at once."""
-
-    has_side_passes: bool = False
-    has_side_pass_in_first_step: bool = False
-    trains_on_side_passes: bool = False
-    keeps_peek_open: bool = False
 
 
 @dataclass(kw_only=True, eq=False)
@@ -71,41 +49,31 @@ class Pass(Cursor):
     """How many passes of the loader began before this one."""
     start: Cursor
     previous: Cursor | None
-    """The loader's position when this pass began. None once that can no longer matter."""
+    """The loader's position when this pass began, to which a peek returns. None once it is closed."""
     follows_peek: bool
-    backwards_at_start: int
-    backwards_at_batch: int
-    """How many backward passes had run when it yielded its last batch."""
-    passes_begun: int
-    """How many passes had begun when this one yielded its last batch."""
-    batches: int = 0
+    steps: StepsTaken
+    is_side: bool
     is_open: bool = True
     is_exhausted: bool = False
-    was_trained_on: bool = False
-    """Whether a backward ran while it was open. Set when it closes."""
-    was_saved: bool = False
-    """Whether `state_dict` has returned its position. If so, that stays the loader's position after a `break`."""
-    is_side: bool = False
+    batches: int = 0
     next_epoch: int | None = None
     """The epoch that the user chose with `set_epoch` while this pass was open."""
-    has_side_passes: bool = False
-    """True once it has continued after another pass began, which shows that it is a loop, or if `History` says so."""
     companions_begun: int = 0
 
     # These describe what has happened since this pass's last batch.
     side_passes_begun: int = 0
+    was_interrupted: bool = False
     epoch_was_set: bool = False
-    order_was_repeated: bool = False
+    was_saved: bool = False
+    """Whether `state_dict` has returned its position. If so, that stays the loader's position after a `break`."""
     was_left_out_of_save: bool = False
-    last_interruption: "Pass | None" = None
-    """The last pass that began as a main pass, and gave the position back to this one when it closed."""
 
     def is_peek(self) -> bool:
-        """Whether it only looked at one batch, as far as is known yet."""
-        return self.batches == 1 and not self.is_exhausted and not self.was_trained_on
+        """Whether it has only looked at one batch, as far as is known yet."""
+        return self.batches == 1 and not self.is_exhausted and not self.steps.any()
 
-    def is_lone_peek(self) -> bool:
-        """Whether the next pass should begin where this one did. A peek's iterator may still be open."""
+    def is_undone(self) -> bool:
+        """Whether the next pass should begin where this one did."""
         return self.is_peek() and not self.follows_peek and self.next_epoch in (None, self.epoch)
 
     def following_epoch(self) -> Cursor:
@@ -114,307 +82,190 @@ class Pass(Cursor):
 
 
 class PassTracker:
-    """The passes of one loader. It reads no data: the loader reports to it through `begin`, `advance` and `close`."""
+    """The passes of one loader. It reads no data: the loader calls `begin`, `advance`, `go_on` and `close`."""
 
-    def __init__(self, training: Training, *, shuffles: bool, can_reorder: bool) -> None:
-        """Start at epoch 0.
-
-        Args:
-            training: Shared by all loaders of the Fabric.
-            shuffles: False if all orders of this loader are known to be equal.
-            can_reorder: Whether the source can read an order with `common_samples`.
-        """
+    def __init__(self, training: Training, shuffles: bool, on_first_use: Callable[[], None]) -> None:
+        """`shuffles` is False if all orders of this loader are known to be equal."""
         self._training = training
-        self._backwards = lambda: training.backwards
         self._shuffles = shuffles
-        self._can_reorder = can_reorder
+        self._on_first_use = on_first_use
         self._current = Cursor.start_of(0)
-        self._open: list[Pass] = []
+        self._replaced: Pass | None = None
+        """An open pass whose place later ones have taken. It gets that back if it continues before they train."""
+        self._open_at_load: Cursor | None = None
         self._last_was_peek = False
-        self._backwards_at_interruption = 0
-        self._overtaken: tuple[Pass, Cursor] | None = None
-        """An open pass that was not trained on yet when a whole later pass ran, and the position that this left."""
-        self._warnings: set[str] = set()
-        self._history = History()
+        self._has_side_passes = False
+        """Saved, so that a loop that makes side passes is not taken for a peek in its first step after a resume."""
         self.passes_begun = 0
+        self.was_used = False
+        """True once a pass was more than a peek, or a position after the very start was saved or loaded."""
 
     @property
     def cursor(self) -> Cursor:
         """The loader's epoch and position."""
-        self._return_to_overtaken_pass()
-        current = self._current
-        if isinstance(current, Pass) and (outer := self._interrupted_pass(current)):
-            return outer
-        return current
-
-    def _return_to_overtaken_pass(self) -> None:
-        """A step may collect several batches before its first backward. That shows whose batches are trained on."""
-        if self._overtaken is None:
-            return
-        run, position = self._overtaken
-        if self._current is not position or not run.is_open or self._is_left_behind(run):
-            self._overtaken = None
-        elif self._is_trained_on(run):
-            self._current, self._overtaken = run, None
+        replaced = self._replaced
+        if replaced is not None and replaced.batches > 1 and replaced.steps.any():
+            self._current, self._replaced = replaced, None  # the later pass came between its first micro-batches
+        return self._current
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, as plain values. Warns if it may be that of a peek that was never closed."""
+        """The position, as plain values."""
         cursor = self.cursor
-        for run in self._open:
-            run.was_left_out_of_save = run is not cursor and not run.is_side and self._is_left_behind(run)
-        if isinstance(cursor, Pass) and cursor.is_open:
+        if isinstance(cursor, Pass):
             cursor.was_saved = True
-            interruption = cursor.last_interruption
-            if cursor.batches == 1 and interruption is not None and interruption.batches > 1:
-                self._warn_once(_PEEK_HOLDS_POSITION)
-        state = cursor.state_dict()
-        if self._history != History():
-            state["history"] = asdict(self._history)
-        return state
+            self._note_use()
+        replaced = self._replaced
+        if replaced is not None and (replaced.order, replaced.position) != (cursor.order, cursor.position):
+            replaced.was_left_out_of_save = True
+        return cursor.state_dict() | ({"has_side_passes": True} if self._has_side_passes else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass begin at a saved position."""
-        self._current = Cursor.from_state_dict(state)
+        if isinstance(self._current, Pass):
+            self._open_at_load = self._current
+        self._current, self._replaced = Cursor.from_state_dict(state), None
         self._last_was_peek = False
-        self._history = History(**state.get("history", {}))
-
-    def is_at_beginning(self) -> bool:
-        """Whether the next pass would be the loader's first, peeks aside."""
-        start = _next_start(self._current)
-        return start.epoch == 0 and start.position == 0
+        self._has_side_passes = state.get("history", state).get("has_side_passes", False)  # older saves nest it
+        if state["epoch"] or state["position"]:
+            self._note_use()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next main pass. A loaded position in this epoch is kept."""
-        current = self._current
+        """Choose the epoch of the next pass that is no side pass. A loaded position in this epoch is kept."""
+        current = self.cursor
         if isinstance(current, Pass) and current.is_open:
-            for run in (current, self._interrupted_pass(current)):
-                if run is not None:
-                    run.next_epoch = epoch
-                    run.epoch_was_set = True
-                    run.last_interruption = None
+            current.next_epoch, current.epoch_was_set = epoch, True
         else:
             start = _next_start(current)
             self._current = start if start.epoch == epoch else Cursor.start_of(epoch)
 
     def begin(self, created_at: int) -> Pass:
         """Begin a pass. `created_at` is the value that `passes_begun` had when its iterator was created."""
-        self._return_to_overtaken_pass()
-        self._close_unreachable_pass()
-        main = self._current
-        if not (isinstance(main, Pass) and main.is_open):
-            return self._new_pass(_next_start(main), main)
-        if created_at <= main.number:
-            return self._begin_companion(main)
-        if self._is_loop(main):
-            return self._begin_side_pass(main)
+        current = self.cursor
+        if not (isinstance(current, Pass) and current.is_open):
+            return self._new_pass(_next_start(current))
+        if created_at <= current.number:
+            return self._begin_companion(current)
+        current.was_interrupted = True
+        if not self._is_loop(current):
+            self._last_was_peek = current.is_peek()
+            return self._new_pass(_next_start(current))
+        variant = derive(current.order.variant, current.position, current.side_passes_begun)
+        current.side_passes_begun += 1
+        return self._new_pass(Cursor(current.epoch, Order(current.epoch, variant)), is_side=True)
 
-        interruption = main.last_interruption
-        if interruption is None:
-            run = self._new_pass(_next_start(main), main)
-            run.follows_peek = main.is_peek()
-            main.order_was_repeated = run.order == main.order
-            return run
-        start = _next_start(interruption)
-        if interruption.batches > 1 and self._backwards() != self._backwards_at_interruption:
-            # Training has gone on from one whole pass to the next without `main`, so that was abandoned.
-            self._current = start
-        return self._new_pass(start, self._current)
-
-    def _close_unreachable_pass(self) -> None:
-        """An iterator in a reference cycle would look like a loop on the ranks that have not collected it yet."""
-        main = self._current
-        if not (isinstance(main, Pass) and main.is_open and self._is_loop(main)):
-            return
-        if not self._history.has_side_passes and main.side_passes_begun == 0:  # collecting is too slow for each step
-            gc.collect()
-
-    def _is_loop(self, main: Pass) -> bool:
-        """Whether an open pass is evidently in use, so that a pass that begins now is a side pass."""
-        if main.epoch_was_set or self._is_left_behind(main):
+    def _is_loop(self, run: Pass) -> bool:
+        """Whether an open pass is in use. In a program with no optimizer, a second batch is the only sign of that."""
+        if run.epoch_was_set:
             return False
-        return main.has_side_passes or (main.batches > 1 and self._backwards() != main.backwards_at_start)
+        if self._has_side_passes and (run.start.position > 0 or run.batches > 1):
+            return True
+        return run.steps.any() or (run.batches > 1 and not self._training.has_optimizer())
 
-    def _is_left_behind(self, run: Pass) -> bool:
-        """Whether an open pass has never alternated with training, and has stood still while another loop trained."""
-        if run.has_side_passes or run.backwards_at_batch != run.backwards_at_start:
-            return False
-        return self._training.has_loop_run_since(run.backwards_at_batch)
-
-    def _expects_side_passes(self, start: Cursor) -> bool:
-        """Whether earlier passes show that one that begins here is a loop, with side passes from its first step on."""
-        history = self._history
-        if history.keeps_peek_open and not any(run.is_peek() and not run.is_side for run in self._open):
-            return False  # it may be that peek
-        return history.has_side_passes if start.position > 0 else history.has_side_pass_in_first_step
-
-    def _begin_companion(self, main: Pass) -> Pass:
-        """Begin a side pass whose iterator existed before `main` began. Its position is saved with that of `main`."""
-        index = main.companions_begun
-        main.companions_begun += 1
-        if index == len(main.companions):
-            variant = derive(main.order.variant, "companion", index)
-            main.companions.append(Cursor(main.epoch, Order(main.order.epoch, variant)))
-        run = self._new_pass(main.companions[index], None, is_side=True)
-        main.companions[index] = run
+    def _begin_companion(self, loop: Pass) -> Pass:
+        """Begin a side pass whose iterator existed before `loop` began. Its position is saved with that of `loop`."""
+        index = loop.companions_begun
+        loop.companions_begun += 1
+        if index == len(loop.companions):
+            variant = derive(loop.order.variant, "companion", index)
+            loop.companions.append(Cursor(loop.epoch, Order(loop.order.epoch, variant)))
+        run = loop.companions[index] = self._new_pass(loop.companions[index], is_side=True)
         return run
 
-    def _begin_side_pass(self, main: Pass) -> Pass:
-        variant = derive(main.order.variant, main.position, main.side_passes_begun)
-        main.side_passes_begun += 1
-        # The epoch matters only if this pass turns out to be the next main pass.
-        start = Cursor(main.following_epoch().epoch, Order(main.epoch, variant))
-        return self._new_pass(start, main, is_side=True)
-
-    def _new_pass(self, start: Cursor, previous: Cursor | None, is_side: bool = False) -> Pass:
-        run = Pass(
+    def _new_pass(self, start: Cursor, is_side: bool = False) -> Pass:
+        self.passes_begun += 1
+        return Pass(
             start.epoch,
             start.order,
             start.position,
             start.source_state,
             list(start.companions),
-            number=self.passes_begun,
+            number=self.passes_begun - 1,
             start=start,
-            previous=previous,
+            previous=self._current,
             follows_peek=self._last_was_peek,
-            backwards_at_start=self._backwards(),
-            backwards_at_batch=self._backwards(),
-            passes_begun=self.passes_begun + 1,
+            steps=StepsTaken(self._training),
             is_side=is_side,
-            has_side_passes=self._expects_side_passes(start),
         )
-        self.passes_begun += 1
-        self._open.append(run)
-        return run
 
     def advance(self, run: Pass, position: int) -> None:
         """Note that a pass is about to yield a batch, which takes it to `position`."""
         run.position = position
         run.batches += 1
-        if run.backwards_at_batch != self._backwards():
-            self._record_training(run)
-        if not run.is_side and run.passes_begun != self.passes_begun:
-            self._continue_after_other_passes(run)
-        if not run.is_side:
-            self._current = run
-            self._last_was_peek = False
-            run.epoch_was_set = False
-
-    def _record_training(self, run: Pass) -> None:
-        """A backward has run since the last batch of this pass."""
-        self._training.record_trained_batch(run.backwards_at_batch)
-        run.backwards_at_batch = self._backwards()
-        earlier = run.previous
-        if not run.is_side and isinstance(earlier, Pass) and earlier.is_open and earlier.is_peek():
-            self._history.keeps_peek_open = True
-
-    def promote_if_main(self, run: Pass) -> None:
-        """Make a side pass the main pass, if the one during which it began has evidently been abandoned.
-
-        It is called before a side pass reads another batch, since it may give that pass another order and position.
-        """
-        main = run.previous
-        if not isinstance(main, Pass) or main is not self._current:
+        run.steps.note_batch()
+        if run.is_side:
             return
-        if main.is_open and (not self._is_trained_on(run) or self._history.trains_on_side_passes):
-            return
-        run.is_side = False
-        run.passes_begun = self.passes_begun
-        if main.is_peek() and run.batches == 1:
-            # `main` was a peek. Taking its place puts this rank back in step with any that have not peeked.
-            run.epoch, run.order, run.position = main.epoch, main.order, main.position
-            run.source_state = main.source_state
-            self._warn_once(_PEEK_REPLACED_BATCH)
-        else:
-            self._warn_once(_ABANDONED_PASS)
-
-    def _continue_after_other_passes(self, run: Pass) -> None:
-        """A pass continues, so it is a loop, and the passes that began since its last batch were side passes."""
-        current = self._current
-        if isinstance(current, Pass) and current is not run and current.batches > 1 and self._is_trained_on(current):
-            if current.is_open and run.batches == 2:
-                # It is the other way round: `run` was a peek, and is used again in the middle of a training loop.
-                self._make_side_pass(run, current)
-                return
-            self._history.trains_on_side_passes = True
-            if run.batches == 2:
-                self._history.keeps_peek_open = False  # it was this pass that looked like one
-
-        if run.was_left_out_of_save:
-            self._warn_once(_SAVE_MISSED_POSITION)
-        if run.order_was_repeated and self._shuffles:
-            self._warn_once(_REPEATED_ORDER)
-        for other in self._open:
-            if other.number > run.number:
-                self._make_side_pass(other, run)
-        later_passes = self.passes_begun - run.number - 1
-        if later_passes > run.companions_begun:
-            run.has_side_passes = self._history.has_side_passes = True
-            self._history.has_side_pass_in_first_step |= run.batches == 2 and run.start.position == 0
-        run.passes_begun = self.passes_begun
+        if run.batches == 1:
+            current = self._current
+            if isinstance(current, Pass) and current.is_open:
+                self._replaced = current
+            self._current, self._open_at_load = run, None
+        self._has_side_passes |= run.was_interrupted
         run.side_passes_begun = 0
-        run.order_was_repeated = run.was_left_out_of_save = False
-        run.last_interruption = None
+        run.was_interrupted = run.epoch_was_set = run.was_saved = run.was_left_out_of_save = False
 
-    def _make_side_pass(self, run: Pass, main: Pass) -> None:
-        """Make `run` a side pass for good. If it has been repeating the order of `main`, shuffle the rest anew."""
-        run.is_side = True
-        run.previous = None
-        if self._can_reorder and run.order == main.order and not run.order.variant:
-            run.order = Order(run.order.epoch, derive("reordered"), common_samples=run.position)
+    def go_on(self, run: Pass) -> None:
+        """Note that a pass is asked for another batch. Raises if a checkpoint could not hold what the program does."""
+        if run is self._open_at_load:  # a loop that loads a checkpoint and goes on keeps its place in the data
+            self._current, self._open_at_load = run, None
+        current = self._current
+        if run is current:
+            self._last_was_peek = False
+            if not self.was_used:
+                self._note_use()
+            if self._replaced is not None and run.steps.any():
+                self._replaced = None
+        elif run is self._replaced and not (isinstance(current, Pass) and current.batches > 1 and current.steps.any()):
+            self._current, self._replaced = run, None
+            if run.was_left_out_of_save:
+                raise UsageError(_SAVED_WRONG_POSITION)
+        else:
+            run.is_side = True  # if it was not one yet, it is an old peek that is read again
+            self._check_side_pass(run)
+
+    def _note_use(self) -> None:
+        if not self.was_used:
+            self.was_used = True
+            self._on_first_use()
+
+    def _check_side_pass(self, run: Pass) -> None:
+        is_trained_on = run.steps.follows_last_batch()
+        loop = self._current
+        if isinstance(loop, Pass) and loop.is_open and run.number > loop.number:
+            if self._shuffles and run.order == loop.order:
+                raise UsageError(_REPEATS_ORDER)
+            if run not in loop.companions:  # its position is not saved, so it must not last from one step to the next
+                is_trained_on = run.steps.any()
+        if is_trained_on:
+            raise UsageError(_TRAINS_ON_SIDE_PASS)
 
     def close(self, run: Pass, exhausted: bool) -> bool:
         """End a pass. Returns whether it was undone, so that the loader is back at an earlier position."""
-        self._return_to_overtaken_pass()
-        outer = self._interrupted_pass(run)
-        previous = run.previous
-        run.was_trained_on = self._is_trained_on(run)
-        run.is_open = False
-        run.is_exhausted = exhausted
-        run.previous = None
-        self._open.remove(run)
+        previous, run.previous = run.previous, None
+        run.is_open, run.is_exhausted = False, exhausted
+        run.steps.close()
+        if run is self._replaced:
+            self._replaced = None
         if run.is_side or not (exhausted or run is self._current):
             return False
 
         self._last_was_peek = run.is_peek()
-        if outer is not None:
-            self._current = outer
-            outer.last_interruption = run
-            self._backwards_at_interruption = self._backwards()
-            return True
+        if not run.is_peek():
+            self._note_use()
+        if run.steps.any():
+            self._replaced = None
         if exhausted:
             self._current = run.following_epoch()
-            if isinstance(previous, Pass) and previous.batches > 1 and not self._is_trained_on(previous):
-                self._overtaken = previous, self._current
-        elif run.is_lone_peek() and not run.was_saved and previous is not None:
+        elif run.is_peek() and self._replaced is not None and previous is self._replaced:
+            self._current, self._replaced = self._replaced, None
+            return True
+        elif run.is_undone() and not run.was_saved and previous is not None:
             self._current = previous
             return True
         return False
 
-    def _interrupted_pass(self, run: Pass) -> Pass | None:
-        """The open pass that keeps the position, if `run` looks like a peek or an evaluation in the middle of it."""
-        outer = run.previous
-        if not (isinstance(outer, Pass) and outer.is_open):
-            return None
-        if self._is_trained_on(run):
-            return None
-        if run.batches <= 1:
-            return outer
-        if outer.epoch_was_set or self._is_left_behind(outer):
-            return None
-        outer_was_trained_on = outer.backwards_at_start != run.backwards_at_start
-        return outer if outer_was_trained_on else None
-
-    def _is_trained_on(self, run: Pass) -> bool:
-        return self._backwards() != run.backwards_at_start if run.is_open else run.was_trained_on
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warn(message)
-
 
 def _next_start(cursor: Cursor) -> Cursor:
-    """Where the main pass after this position begins."""
+    """Where the pass after this position begins."""
     if not isinstance(cursor, Pass):
         return cursor
-    return cursor.start if cursor.is_lone_peek() else cursor.following_epoch()
+    return cursor.start if cursor.is_undone() else cursor.following_epoch()

@@ -26,8 +26,6 @@ class Source(ABC):
     """Whether each rank has an order and a position of its own."""
     can_read_ahead = False
     """Whether a batch can be taken early without changing the random state or the saved state."""
-    can_reorder = False
-    """Whether `read` supports an order with `common_samples`."""
     shuffles = True
     """False if all orders are known to be equal."""
 

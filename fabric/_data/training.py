@@ -1,4 +1,4 @@
-"""What the loaders of one Fabric can observe of training."""
+"""What loaders read from the gradient engine, to tell a training loop from a peek or an evaluation."""
 
 from typing import Protocol
 
@@ -17,20 +17,17 @@ class Engine(Protocol):
 
 
 class Training:
-    """Tells a loader whether backward passes have run, and whether some iterator has been feeding them.
-
-    Time is counted in backward passes.
-    """
+    """What the loaders of one Fabric know about training: two counts, and which pass yielded the latest batch."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
+        self.latest: StepsTaken | None = None
+        """The record of the pass to which an optimizer step would now belong."""
         self._was_resumed = False
-        self._last_trained_batch = -1
 
-    @property
-    def backwards(self) -> int:
-        """How many backward passes have run."""
-        return self._engine.backwards
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer has been set up."""
+        return self.engine.has_optimizer()
 
     def note_resume(self) -> None:
         """Note that a checkpoint with an optimizer has been loaded."""
@@ -41,15 +38,52 @@ class Training:
 
         Until the first optimizer step, the model's mode says little: a pretrained one is often trained in eval mode.
         """
-        engine = self._engine
-        if engine.optimizer_steps or self._was_resumed:
-            return engine.has_model_in_training()
-        return engine.has_optimizer()
+        if self.engine.optimizer_steps or self._was_resumed:
+            return self.engine.has_model_in_training()
+        return self.has_optimizer()
 
-    def record_trained_batch(self, yielded_at: int) -> None:
-        """Note that an iterator is asked for more, and that a backward has run since its last batch."""
-        self._last_trained_batch = max(self._last_trained_batch, yielded_at)
 
-    def has_loop_run_since(self, time: int) -> bool:
-        """Whether, since then, an iterator has yielded a batch, waited for a backward, and yielded another."""
-        return self._last_trained_batch >= time
+class StepsTaken:
+    """Whether optimizer steps were taken on one pass.
+
+    A step belongs to the pass that yielded the latest batch, and to any that yields batches both before and after it.
+    So a peek that is kept in a variable gets none of the steps of a loop over another loader.
+    """
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._engine = training.engine
+        self._any = False
+        self._steps_at_batch: int | None = None
+        self._interrupted: StepsTaken | None = None
+        """The pass that had yielded the latest batch when this one began."""
+
+    def any(self) -> bool:
+        """Whether at least one step belongs to this pass."""
+        return self._any or self.follows_last_batch()
+
+    def follows_last_batch(self) -> bool:
+        """Whether a step was taken after its last batch, and no other pass has yielded one since."""
+        return self._training.latest is self and self._steps_at_batch != self._engine.optimizer_steps
+
+    def note_batch(self) -> None:
+        """Called when the pass yields a batch."""
+        steps, latest = self._engine.optimizer_steps, self._training.latest
+        if latest is not self:
+            if latest is not None:
+                latest._any = latest.any()
+            if self._steps_at_batch is None:
+                self._interrupted = latest
+            self._training.latest = self
+        if self._steps_at_batch is not None and self._steps_at_batch != steps:
+            self._any = True
+        self._steps_at_batch = steps
+
+    def close(self) -> None:
+        """Called when the pass ends. If it was not trained on, the next step belongs to the one it interrupted."""
+        self._any = self.any()
+        interrupted, self._interrupted = self._interrupted, None
+        self._steps_at_batch = None
+        if self._training.latest is self:
+            is_in_hand = interrupted is not None and interrupted._steps_at_batch is not None and not self._any
+            self._training.latest = interrupted if is_in_hand else None

@@ -10,6 +10,7 @@ loop its rank ends a step early, and if the other ranks would wait for that one,
 Nothing here communicates: all ranks know the sizes of all shards, run the same loop, and so decide alike.
 """
 
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -87,9 +88,9 @@ class WeightedPass:
         self.in_hand: set[Shares] = set()
         """The shares of its last batch, and of those before it that no backward pass came between."""
         self._weights = weights
-        self._training = weights.training
+        self._engine = weights.training.engine
         self._needs_all_ranks = in_step or weights.forward_communicates
-        self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or self._training.is_expected())
+        self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or weights.training.is_expected())
         self._was_trained_on = resumes and use.was_trained_on
         self._resumes = resumes
         self._has_yielded = False
@@ -101,7 +102,7 @@ class WeightedPass:
 
     def is_trained_on(self) -> bool:
         """Whether a backward pass has followed one of its batches."""
-        return self._was_trained_on or (self._has_yielded and self._backwards != self._training.backwards)
+        return self._was_trained_on or (self._has_yielded and self._backwards != self._engine.backwards)
 
     def is_evaluation(self) -> bool:
         """Whether the loop only evaluates. Before its first batch, this is a guess."""
@@ -110,11 +111,13 @@ class WeightedPass:
 
     def is_in_step_with(self, other: "WeightedPass") -> bool:
         """Whether this pass is used for training too, and no backward pass came between the last batches of the two."""
-        return self.use.was_trained_on and self._backwards == other._backwards
+        is_for_training = self.use.was_trained_on if self.is_open else self._was_trained_on
+        return is_for_training and self._backwards == other._backwards
 
     def follow(self, items: Iterator[Item]) -> Generator[Item, None, None]:
         """The items that the loop gets. Each has its share set for as long as the loop may train on it."""
         keeps_share = False
+        is_finalizing = sys.is_finalizing  # a pass that is still open at exit is closed after modules are gone
         try:
             for item in items:
                 step = item[2]
@@ -132,7 +135,7 @@ class WeightedPass:
         finally:
             self.is_open = False
             self.use.was_trained_on |= self.is_trained_on()
-            if not keeps_share:
+            if not keeps_share and not is_finalizing():
                 self._weights.remove(self)
 
     def _read_padding(self) -> bool:
@@ -149,7 +152,7 @@ class WeightedPass:
         return False
 
     def _record_batch(self, step: UnevenStep | None) -> None:
-        backwards = self._training.backwards
+        backwards = self._engine.backwards
         if self._has_yielded and backwards == self._backwards:
             self._reads_ahead = True
         elif self._has_yielded:
@@ -172,7 +175,7 @@ class WeightedPass:
             return False
         if not self.is_trained_on():  # `list(loader)`, unless it is an evaluation in the middle of another loop
             return self._expects_training and self._weights.passes == [self]
-        if self._backwards != self._training.backwards:  # that backward pass may have been for an earlier batch
+        if self._backwards != self._engine.backwards:  # that backward pass may have been for an earlier batch
             self.in_hand.add(None)
             self._weights.add_batch(self)
         return True

@@ -14,16 +14,13 @@ from fabric import Fabric
 from fabric.errors import CheckpointError, ConfigError
 from tests_fabric.helpers.harness import JOBS, python
 from tests_fabric.helpers.loading import Numbers, flat, joined, one_pass, rows, unpadded
+from tests_fabric.helpers.stepping import trainer
 
 
 def set_up(data=None, fabric=None, **options):
     torch.manual_seed(0)
     options = {"shuffle": "sampler" not in options, **options}
     return (fabric or Fabric(accelerator="cpu")).setup_dataloader(DataLoader(data or Numbers(24), 4, **options))
-
-
-def train(fabric):
-    fabric.backward(torch.ones((), requires_grad=True))
 
 
 @pytest.fixture
@@ -49,11 +46,12 @@ def test_a_break_keeps_the_position_until_a_new_pass(epochs):
 
 def test_a_break_after_training_on_the_first_batch_is_no_peek(epochs):
     fabric = Fabric(accelerator="cpu")
+    train = trainer(fabric)
     loader = set_up(fabric=fabric)
     for epoch in range(3):
         for batch in loader:
             assert rows(batch) == epochs[epoch][0]
-            train(fabric)
+            train()
             break
         assert loader.state_dict()["position"] == 4
 
@@ -76,16 +74,17 @@ def peek_with_a_loop(loader):
 @pytest.mark.parametrize("set_epoch", [False, True])
 def test_a_lone_peek_changes_nothing(epochs, peek, set_epoch):
     fabric = Fabric(accelerator="cpu")
+    train = trainer(fabric)
     loader = set_up(fabric=fabric)
     loader.load_state_dict({**unpadded(set_up(), 2)[1]})
     held = []
     for epoch, expected in enumerate([epochs[0][2:], epochs[1], epochs[2]]):
         held.append(peek(loader))
-        train(fabric)
         assert loader.epoch == epoch
         if set_epoch:
             loader.set_epoch(epoch)
-        assert one_pass(loader) == expected
+        assert [train() or rows(batch) for batch in loader] == expected
+        assert loader.state_dict()["position"] == 0
 
 
 @pytest.mark.parametrize("steps", [2, None])
@@ -107,10 +106,11 @@ def test_peeks_in_a_row_get_new_epochs(epochs):
 @pytest.mark.parametrize("look", [peek_with_next, one_pass])
 def test_a_look_in_the_middle_of_a_loop_changes_nothing(epochs, look, workers):
     fabric = Fabric(accelerator="cpu")
+    train = trainer(fabric)
     loader, seen = set_up(fabric=fabric, **workers), []
     for batch in loader:
         seen.append(rows(batch))
-        train(fabric)
+        train()
         state = loader.state_dict()
         look(loader)
         look(loader)
@@ -119,7 +119,9 @@ def test_a_look_in_the_middle_of_a_loop_changes_nothing(epochs, look, workers):
 
 
 def test_an_iterator_that_is_never_closed_does_not_hold_the_epoch_back(epochs):
-    loader = set_up()
+    fabric = Fabric(accelerator="cpu")
+    trainer(fabric)
+    loader = set_up(fabric=fabric)
     held = iter(loader)
     assert [rows(batch) for batch in itertools.islice(held, 2)] == epochs[0][:2]
     assert [one_pass(loader), one_pass(loader)] == epochs[1:3]

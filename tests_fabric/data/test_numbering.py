@@ -49,7 +49,7 @@ def test_a_loader_built_in_each_epoch_resumes_between_epochs(fabric):
             result.append((seen, save(fabric)))
         return result
 
-    for validation, stops in [(None, [1, 2, 3]), ("before the load", [1, 2, 3]), ("after the load", [2, 3])]:
+    for validation, stops in [(None, [1, 2, 3]), ("before the load", [1, 2, 3]), ("after the load", [1, 2, 3])]:
         straight = run(validation)
         assert len({str(seen) for seen, _ in straight}) == 4
         for stop in stops:
@@ -57,32 +57,35 @@ def test_a_loader_built_in_each_epoch_resumes_between_epochs(fabric):
             assert [seen for seen, _ in resumed] == [seen for seen, _ in straight[stop:]], (validation, stop)
 
 
+@pytest.mark.parametrize("steps", [0, 1, 2])
 @pytest.mark.parametrize("set_up_first", [False, True])
 @pytest.mark.parametrize("stop", [0, 1, 2])
-def test_a_loader_built_in_each_epoch_resumes_within_one(stop, set_up_first):
+def test_a_loader_built_in_each_epoch_resumes_within_one(stop, set_up_first, steps):
     fabric, straight = start(), []
     for epoch in range(4):
         loader = shuffled(fabric)
-        for step, batch in enumerate(loader):
+        if (epoch, 0) == (stop, steps):
+            position, saved = loader.state_dict(), save(fabric)
+        for step, batch in enumerate(loader, 1):
             straight.append(rows(batch))
-            if (epoch, step) == (stop, 1):
-                saved, position = save(fabric), loader.state_dict()
+            if (epoch, step) == (stop, steps):
+                position, saved = loader.state_dict(), save(fabric)
 
     fabric = start()
-    if set_up_first:
-        loader = shuffled(fabric)
-    fabric._loader_setup.load_state_dict(saved)
     if not set_up_first:
-        loader = shuffled(fabric)
+        fabric._loader_setup.load_state_dict(saved)
+    loader = shuffled(fabric)
     loader.load_state_dict(position)
+    if set_up_first:
+        fabric._loader_setup.load_state_dict(saved)
     resumed = one_pass(loader)
     for _ in range(stop + 1, 4):
         resumed += one_pass(shuffled(fabric))
-    assert resumed == straight[6 * stop + 2 :]
+    assert resumed == straight[6 * stop + steps :]
 
 
-@pytest.mark.filterwarnings("error")
-def test_loaders_that_were_replaced_count_as_dropped_while_they_are_still_alive():
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_loader_that_is_built_and_given_its_epoch_in_each_epoch_resumes(stop):
     def run(first_epoch=0, saved=None):
         fabric, kept, result = start(), [], []
         if saved:
@@ -94,26 +97,22 @@ def test_loaders_that_were_replaced_count_as_dropped_while_they_are_still_alive(
         return result
 
     straight = run()
-    assert [seen for seen, _ in run(2, straight[1][1])] == [seen for seen, _ in straight[2:]]
+    assert len({str(seen) for seen, _ in straight}) == 4
+    assert [seen for seen, _ in run(stop, straight[stop - 1][1])] == [seen for seen, _ in straight[stop:]]
 
 
-def test_a_resume_after_the_first_epoch_warns_where_a_loader_may_or_may_not_last():
+def test_an_older_checkpoint_gives_the_numbers_that_its_run_would_have():
+    lasting = {"description": "Numbers, length 24, RandomSampler", "index": 0, "epoch": 2}
+    rebuilt = {"description": "Numbers, length 8, RandomSampler", "index": 2, "epoch": 1}
     fabric = start()
-    loaders = [fabric.setup_dataloader(DataLoader(Numbers(12), 4)), shuffled(fabric)]
-    for loader in loaders:
-        one_pass(loader)
-    saved = save(fabric)
-
-    fabric = start()
-    fabric._loader_setup.load_state_dict(saved)
-    with pytest.warns(UserWarning, match="counts as built anew in each epoch"):
-        fabric.setup_dataloader(DataLoader(Numbers(12), 4))
+    fabric._loader_setup.load_state_dict(
+        {"count": 3, "loaders": [lasting, rebuilt], "dropped": [rebuilt["description"]]}
+    )
     loader = shuffled(fabric)
-    with pytest.warns(UserWarning, match="set_epoch makes it continue that one"):
-        loader.set_epoch(1)
+    loader.set_epoch(2)
+    assert [each.state_dict()["index"] for each in (loader, shuffled(fabric, 8), shuffled(fabric, 8))] == [0, 3, 4]
 
 
-@pytest.mark.filterwarnings("ignore:This loader is built like one")
 @pytest.mark.parametrize("stop", [0, 1, 2])
 def test_a_lasting_loader_that_is_set_up_after_the_load_keeps_its_orders(stop):
     def run(first_epoch=0, saved=None):

@@ -1,21 +1,17 @@
 """Iterators that are alive together or made during a pass: fresh orders, an unmoved position and an exact resume."""
 
-import gc
 import itertools
 import random
-import warnings
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 from fabric import Fabric
+from fabric.errors import UsageError
 from tests_fabric.helpers.harness import on_ranks
 from tests_fabric.helpers.loading import Numbers, Stream, flat, one_pass, rows
-
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:A second iterator", "ignore:The saved position is that of", "ignore:An earlier iterator"
-)
+from tests_fabric.helpers.stepping import trainer
 
 BUILDERS = {
     "shuffled": lambda: DataLoader(Numbers(48), 8, shuffle=True),
@@ -25,10 +21,10 @@ BUILDERS = {
 
 
 def set_up(build=BUILDERS["shuffled"]):
-    """A loader, and a function that runs a backward."""
+    """A loader, and a function that takes a training step."""
     torch.manual_seed(0)
     fabric = Fabric(accelerator="cpu")
-    return fabric.setup_dataloader(build()), lambda: fabric.backward(torch.ones((), requires_grad=True))
+    return fabric.setup_dataloader(build()), trainer(fabric)
 
 
 def epochs(count, build=BUILDERS["shuffled"]):
@@ -80,7 +76,7 @@ def test_side_passes_are_fresh_and_move_nothing(loop, build):
         for step, (batch, other) in enumerate(loop(loader, train)):
             assert batch == expected[step]
             assert place(loader) == (epoch, 8 * (step + 1))
-            assert other[:8] != batch or (epoch == step == 0 and loop is not zipped)
+            assert other[:8] != batch or (step == 0 and loop in (partner, held_partner))
             others.append(tuple(other))
     assert len(set(others)) == len(others) == 12
 
@@ -98,167 +94,130 @@ def test_a_resumed_run_repeats_the_side_passes(loop, build):
         assert [pair for pair, _ in run(loader, train)] == [pair for pair, _ in straight[stop:]], stop
 
 
-def test_an_iterator_made_at_the_first_step_warns_and_leaves_the_loops_order():
+def test_an_iterator_that_repeats_the_loops_order_is_refused():
     def lazily(loader):
         yield from loader
 
     loader, _ = set_up()
-    with pytest.warns(UserWarning, match="same samples as the first"):
-        first, second = zip(*zip(lazily(loader), lazily(loader), strict=False), strict=True)
-    first, second = [rows(batch) for batch in first], [rows(batch) for batch in second]
-    assert [first, one_pass(loader)] == epochs(2)
-    assert sorted(flat(second)) == list(range(48))
-    assert all(one != other for one, other in zip(first[1:], second[1:], strict=True))
+    with pytest.raises(UsageError, match="give the same samples.*second loader"):
+        list(zip(loader, lazily(loader), strict=False))
 
 
-@pytest.mark.filterwarnings("ignore:This iterator looked like a peek")
-def test_training_on_a_side_pass_does_not_move_the_position():
-    loader, train = set_up()
-    seen, places = [], []
-    for batch in loader:
-        for _ in itertools.islice(loader, 3):
+def test_a_loop_that_restarts_its_iterator_runs_through_the_epochs_and_resumes():
+    def run(steps, state=None):
+        loader, train = set_up()
+        if state:
+            loader.load_state_dict(state)
+        batches, result = iter(loader), []
+        for _ in range(steps):
+            try:
+                batch = next(batches)
+            except StopIteration:
+                batches = iter(loader)
+                batch = next(batches)
             train()
-        seen.append(rows(batch))
-        places.append(place(loader))
-    assert [seen, one_pass(loader)] == epochs(2)
-    assert places[1:] == [(0, position) for position in range(16, 49, 8)]
+            result.append((rows(batch), loader.state_dict()))
+        return result
+
+    straight = run(18)
+    assert [batch for batch, _ in straight] == flat(epochs(3))
+    for stop in (1, 6, 7):
+        assert run(18 - stop, straight[stop - 1][1]) == straight[stop:]
 
 
 @pytest.mark.parametrize("set_epoch", [False, True])
-def test_an_abandoned_training_iterator_does_not_hold_the_epochs_back(set_epoch):
+def test_a_loop_after_an_abandoned_training_iterator_needs_set_epoch(set_epoch):
     loader, train = set_up()
-    abandoned = iter(loader)
-    for _ in range(3):
-        next(abandoned)
+    for _ in itertools.islice(abandoned := iter(loader), 3):
         train()
     if set_epoch:
         loader.set_epoch(1)
-    seen = []
-    for batch in loader:
-        train()
-        seen.append(rows(batch))
-        if len(seen) == 3:
-            state = loader.state_dict()
-    assert (loader.epoch, one_pass(loader)) == (2, epochs(3)[2])
-    assert sorted(flat(seen)) == list(range(48))
-    assert (seen == epochs(2)[1]) == set_epoch
-
-    resumed, _ = set_up()
-    resumed.load_state_dict(state)
-    assert (resumed.epoch, one_pass(resumed), resumed.epoch) == (1, seen[3:], 2)
+        assert [train() or rows(batch) for batch in loader] == epochs(2)[1]
+    else:
+        with pytest.raises(UsageError, match="delete it, or call loader.set_epoch.*second loader"):
+            [train() for _ in loader]
+    abandoned.close()
+    assert place(loader) == ((2, 0) if set_epoch else (0, 24))
 
 
-def test_a_held_peek_at_a_validation_loader_warns_once_and_lets_go():
+def test_a_side_iterator_that_lasts_several_steps_is_refused():
     loader, train = set_up()
-    next(held := iter(loader))
-    train()
-    seen = [one_pass(loader)]
-    with pytest.warns(UserWarning, match="took one batch and is still open"):
-        loader.state_dict()
-    train()
-    seen.append(one_pass(loader))
-    assert (seen, place(loader)) == (epochs(2), (2, 0))
-    held.close()
-    assert place(loader) == (2, 0)
-
-
-def two_loaders():
-    """Two loaders of one Fabric, and a function that trains for an epoch of the second."""
-    torch.manual_seed(0)
-    fabric = Fabric(accelerator="cpu")
-    first, second = fabric.setup_dataloaders(BUILDERS["shuffled"](), DataLoader(Numbers(4), 2))
-
-    def train_on_second():
-        for _ in second:
-            fabric.backward(torch.ones((), requires_grad=True))
-
-    return first, train_on_second
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("batches", [1, 2])
-def test_a_held_peek_does_not_keep_the_position_while_another_loader_trains(batches):
-    validation, train_on_second = two_loaders()
-    held = iter(validation)
-    for _ in range(batches):
-        next(held)
-    first_epoch = batches - 1  # a look at two batches is a pass that was cut short
-    for epoch in range(first_epoch, 3):
-        train_on_second()
-        assert one_pass(validation) == epochs(3)[epoch]
-        assert place(validation) == (epoch + 1, 0)
-
-
-def test_an_outer_loop_that_was_taken_for_a_peek_warns_and_keeps_its_position_from_then_on():
-    outer, train_on_second = two_loaders()
-    places = []
-    with pytest.warns(UserWarning, match="the last save has the position of a later pass"):
-        for _ in range(2):
-            for _ in outer:
-                train_on_second()
-                one_pass(outer)
-                places.append(place(outer))
-    assert places[1:] == [(epoch, position) for epoch in range(2) for position in range(8, 49, 8)][1:]
-
-
-@pytest.mark.parametrize("peek", ["before the load", "after the load", "in each epoch"])
-def test_a_program_with_a_held_peek_and_side_passes_resumes_exactly(peek):
-    def run(state=None):
-        loader, train = set_up()
-        held = iter(loader)
-        if peek == "before the load":
-            next(held)
-        if state:
-            loader.load_state_dict(state)
-        if peek == "after the load":
-            next(held)
-        result = []
-        for _ in range(loader.epoch, 3):
-            if peek == "in each epoch":
-                next(held := iter(loader))
-            result += [(pair, loader.state_dict()) for pair in partner(loader, train)]
-        return result
-
-    straight = run()
-    assert [batch for (batch, _), _ in straight] == flat(epochs(3))
-    for stop in (2, 3, 7, 9):
-        assert [pair for pair, _ in run(straight[stop - 1][1])] == [pair for pair, _ in straight[stop:]], stop
-
-
-@pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
-def test_a_held_peek_that_is_taken_for_a_loop_costs_one_batch(build):
-    loader, train = set_up(build)
-    list(partner(loader, train))
-    next(held := iter(loader))
-    with pytest.warns(UserWarning, match="its first batch came from another shuffle"):
-        seen = [batch for batch, _ in partner(loader, train)]
-    assert (seen[1:], place(loader)) == (epochs(2, build)[1][1:], (2, 0))
-    held.close()
-    assert one_pass(loader) == epochs(3, build)[2]
-
-
-def test_a_loop_that_follows_an_abandoned_training_iterator_warns():
-    loader, train = set_up()
-    abandoned = iter(loader)
-    for _ in itertools.islice(abandoned, 2):
-        train()
-    with pytest.warns(UserWarning, match="An earlier iterator over this loader was still open"):
+    other = None
+    with pytest.raises(UsageError, match="second loader"):
         for _ in loader:
             train()
+            next(other := other or iter(loader))
 
 
-def test_an_iterator_that_waits_for_the_garbage_collector_changes_no_order():
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_held_peek_gets_none_of_another_loaders_steps(batches):
+    torch.manual_seed(0)
+    fabric = Fabric(accelerator="cpu")
+    validation, training = fabric.setup_dataloaders(BUILDERS["shuffled"](), DataLoader(Numbers(4), 2))
+    train = trainer(fabric)
+    list(itertools.islice(held := iter(validation), batches))
+    for epoch in range(batches - 1, 3):  # a look at two batches is a pass that was cut short
+        for _ in training:
+            train()
+        assert (one_pass(validation), place(validation)) == (epochs(3)[epoch], (epoch + 1, 0))
+    held.close()
+    assert place(validation) == (3, 0)
+
+
+def test_a_held_peek_that_is_read_again_moves_nothing():
     loader, train = set_up()
-    gc.disable()
-    try:
-        for expected in epochs(2):
-            cycle = {"iterator": iter(loader)}
-            cycle["itself"] = cycle
-            for batch in expected[:3]:
-                assert rows(next(cycle["iterator"])) == batch
-                train()
-    finally:
-        gc.enable()
+    next(held := iter(loader))
+    for epoch, expected in enumerate(epochs(2)):
+        for step, batch in enumerate(loader):
+            train()
+            if step == 2:
+                next(held)
+            assert (rows(batch), place(loader)) == (expected[step], (epoch, 8 * (step + 1)))
+        next(held)
+        assert place(loader) == (epoch + 1, 0)
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_an_evaluation_before_the_first_step_moves_nothing_or_is_refused(saves):
+    loader, train = set_up()
+    batches = iter(loader)
+    first = rows(next(batches))
+    one_pass(loader)
+    train()
+    if saves:
+        loader.state_dict()
+        with pytest.raises(UsageError, match="last save.*second loader"):
+            next(batches)
+    else:
+        assert ([first, rows(next(batches))], place(loader)) == (epochs(1)[0][:2], (0, 16))
+
+
+def test_an_evaluation_between_the_first_micro_batches_moves_nothing():
+    loader, train = set_up()
+    list(itertools.islice(batches := iter(loader), 2))
+    one_pass(loader)
+    train()
+    assert (place(loader), one_pass(batches), place(loader)) == ((0, 16), epochs(1)[0][2:], (1, 0))
+
+
+def test_a_loop_that_loads_a_state_and_goes_on_keeps_its_place():
+    loader, train = set_up()
+    start = loader.state_dict()
+    for step, _ in enumerate(loader, 1):
+        train()
+        assert place(loader) == (0, 8 * step)
+        loader.load_state_dict(start)
+    assert place(loader) == (1, 0)
+
+
+def test_an_older_state_with_side_passes_resumes_at_its_position():
+    loader, train = set_up()
+    straight = [(pair, loader.state_dict()) for pair in partner(loader, train)]
+    state = dict(straight[2][1])
+    state["history"] = {"has_side_passes": state.pop("has_side_passes"), "keeps_peek_open": False}
+    loader, train = set_up()
+    loader.load_state_dict(state)
+    assert list(partner(loader, train)) == [pair for pair, _ in straight[3:]]
 
 
 def test_a_side_pass_leaves_a_sampler_that_shuffles_in_place_as_it_was():
@@ -280,24 +239,14 @@ def test_a_side_pass_leaves_a_sampler_that_shuffles_in_place_as_it_was():
 @on_ranks(["ddp3"])
 def test_a_side_pass_on_one_rank_does_not_disturb_the_others(fabric):
     torch.manual_seed(fabric.global_rank)
-    loader = fabric.setup_dataloader(DataLoader(Numbers(36), 2, shuffle=True))
+    loader, train = fabric.setup_dataloader(DataLoader(Numbers(36), 2, shuffle=True)), trainer(fabric)
     for _ in range(2):
         seen = []
         for step, batch in enumerate(fabric.in_step(loader)):
-            fabric.backward(torch.ones((), requires_grad=True))
+            train()
             seen += rows(batch)
             if step in (0, 2) and fabric.is_global_zero:
                 one_pass(loader)
             if step == 4:
                 assert sorted(fabric.gather(flat(one_pass(fabric.in_step(loader))))) == list(range(36))
         assert sorted(fabric.gather(seen)) == list(range(36))
-
-
-def test_set_up_warns_that_a_streams_workers_do_not_persist():
-    fabric = Fabric(accelerator="cpu")
-    with pytest.warns(UserWarning, match="persistent_workers=True is turned off for the stream Stream"):
-        fabric.setup_dataloader(DataLoader(Stream(range(4)), num_workers=1, persistent_workers=True))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        fabric.setup_dataloader(DataLoader(Stream(range(4)), num_workers=1))
-        fabric.setup_dataloader(DataLoader(Numbers(4), num_workers=1, persistent_workers=True))

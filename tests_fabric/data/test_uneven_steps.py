@@ -21,8 +21,10 @@ def data(count):
 
 def models(fabric):
     """A set-up model with its optimizer, and a plain copy with its own."""
-    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3))
+    generator = torch.Generator().manual_seed(0)  # XLA's ranks are threads, which share the global one
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, -0.5, 0.5, generator=generator)
     plain = copy.deepcopy(model)
     model = fabric.setup_module(model)
     optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.5))
@@ -69,13 +71,13 @@ def test_training_takes_the_steps_of_one_process(fabric, bare):
 @on_ranks(["ddp3", "fsdp3"])
 def test_an_evaluation_sees_each_sample_once_or_is_refused(fabric):
     (model, optimizer), _ = models(fabric)
-    train(model, optimizer, [data(2)], fabric.backward)
+    train(model, optimizer, [data(2).to(fabric.device)], fabric.backward)
 
     def seen(count, size, gather_each=False, drop_padding=False, wrap=iter):
         loader, kept = fabric.setup_dataloader(DataLoader(range(count), size)), []
         for batch in wrap(loader):
             with torch.no_grad():
-                model(data(count)[batch.cpu()])
+                model(data(count).to(fabric.device)[batch])
             own = batch.tolist()[: len(batch) - loader.padding] if drop_padding else batch.tolist()
             kept += fabric.gather(own) if gather_each else own
         return sorted(kept if gather_each else fabric.gather(kept))
@@ -93,9 +95,10 @@ def test_an_evaluation_sees_each_sample_once_or_is_refused(fabric):
             assert seen(count, 1) == list(range(count))
     assert seen(7, 1, gather_each=True, drop_padding=True) == list(range(7))
     for options in ({"gather_each": True}, {"wrap": fabric.in_step}):
-        for count in (7, 2)[: 1 + ("wrap" in options)]:
-            with pytest.raises(UsageError, match="loader.padding"):
-                seen(count, 1, **options)
+        with pytest.raises(UsageError, match="loader.padding"):
+            seen(7, 1, **options)
+    with pytest.raises(UsageError, match="loader.padding"):
+        seen(2, 1, wrap=fabric.in_step)
 
 
 @on_ranks(["ddp3"])
@@ -118,10 +121,16 @@ def test_a_share_belongs_to_its_batch_alone(fabric):
     train(*ours, (torch.cat(pair) for pair in zip(*[loader_of(fabric, 10, 2)] * 2, strict=False)), fabric.backward)
     train(*plain, data(10).split(6))
 
+    loader = loader_of(fabric, 10, 2)
+    for _ in range(2):
+        train(*ours, loader, fabric.backward)
+        train(*plain, data(10).split(6))
+        list(loader)  # an evaluation on the training data, with `no_grad` inside its loop
+
     # Neither a peek nor a loop that is left at an uneven batch weights what comes after it.
     train(*ours, itertools.islice(held_out, 1), fabric.backward)
     next(iter(held_out))
-    train(*ours, [data(3)[fabric.global_rank :: 3]], fabric.backward)
+    train(*ours, [data(3)[fabric.global_rank :: 3].to(fabric.device)], fabric.backward)
     train(*plain, [data(4), data(3)])
     assert_same(fabric, ours, plain)
 
@@ -171,7 +180,7 @@ def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
 @on_ranks(["ddp3"])
 def test_a_resumed_pass_is_cut_as_it_would_have_been(fabric, workers):
     (model, optimizer), _ = models(fabric)
-    train(model, optimizer, [data(2)], fabric.backward)
+    train(model, optimizer, [data(2).to(fabric.device)], fabric.backward)
     model.eval()  # so the loop looks like an evaluation to workers, which ask for all three steps at once
 
     def run(state=None):
