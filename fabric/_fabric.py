@@ -307,7 +307,7 @@ class Fabric:
     @cached_property
     def _loader_setup(self) -> LoaderSetup:
         engine = self._engine
-        return LoaderSetup(engine.strategy, lambda: engine.backwards)
+        return LoaderSetup(engine.strategy, engine)
 
     @cached_property
     def _checkpointer(self) -> Checkpointer:
@@ -315,7 +315,8 @@ class Fabric:
 
     @cached_property
     def _checkpointer_of_all_ranks(self) -> Checkpointer:
-        return Checkpointer(GradientEngine(self._strategy), LoaderSetup(self._strategy, lambda: 0))
+        engine = GradientEngine(self._strategy)
+        return Checkpointer(engine, LoaderSetup(self._strategy, engine))
 
     def _checkpointer_for(self, state: Any) -> Checkpointer:
         """Where only some ranks train, they alone save and load what was set up. Any other state is all ranks'."""
@@ -412,15 +413,15 @@ class Fabric:
         return self._setup.optimizer(optimizer, after if self._callbacks else None)
 
     @overload
-    def setup_dataloaders(self, first: DataLoader[Any], /, **options: bool) -> FabricLoader: ...
+    def setup_dataloaders(self, first: DataLoader[Any], /, **options: bool | None) -> FabricLoader: ...
     @overload
-    def setup_dataloaders(self, *loaders: DataLoader[Any], **options: bool) -> list[FabricLoader]: ...
+    def setup_dataloaders(self, *loaders: DataLoader[Any], **options: bool | None) -> list[FabricLoader]: ...
     def setup_dataloaders(  # type: ignore[misc]
         self,
         *loaders: DataLoader[Any],
         use_distributed_sampler: bool = True,
         move_to_device: bool = True,
-        exact: bool = False,
+        exact: bool | None = None,
         split_stream: bool = False,
     ) -> FabricLoader | list[FabricLoader]:
         """Set up loaders, so that N ranks with batch B see the batches of one process with batch N·B.
@@ -429,7 +430,8 @@ class Fabric:
             *loaders: Any `DataLoader`s. Returns one, or a list of several.
             use_distributed_sampler: Give each rank a shard of each batch. With False, each rank reads its whole loader.
             move_to_device: Move each batch to this rank's device.
-            exact: Do not pad the last batch with repeated samples, so that an evaluation sees each sample once.
+            exact: By default each sample counts once, and the ranks' last batches may differ in size. False pads them
+                to one size with repeats. True adds no repeat even if a rank must then end a step early.
             split_stream: Give each rank every N-th batch of an `IterableDataset`. By default each rank reads all of it.
 
         Example:
@@ -448,14 +450,14 @@ class Fabric:
         loader: DataLoader[Any],
         use_distributed_sampler: bool = True,
         move_to_device: bool = True,
-        exact: bool = False,
+        exact: bool | None = None,
         split_stream: bool = False,
     ) -> FabricLoader:
         """`setup_dataloaders` for one loader.
 
         Example:
             ```python
-            test = fabric.setup_dataloader(DataLoader(test_set, batch_size=64), exact=True)
+            test = fabric.setup_dataloader(DataLoader(test_set, batch_size=64))
             ```
         """
         options = {"move_to_device": move_to_device, "exact": exact, "split_stream": split_stream}

@@ -20,6 +20,8 @@ class BatchShare:
         It is 0 for a batch that holds only repeats, and so must count for nothing.
         """
         self.on_change: Callable[[], None] | None = None
+        self.check_backward: Callable[[bool], None] | None = None
+        """Set while the loop holds batches whose shares differ. Told whether a backward has `weight=`; may raise."""
         self.deferred_factor: Callable[[], float | Tensor | None] = lambda: None
         """During a backward pass, a factor of this rank's alone that the parameters' gradients get, but not the loss.
 

@@ -8,7 +8,6 @@ endless, so it is read in chunks, and the private random state is swapped in for
 import copy
 import itertools
 import sys
-from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import nullcontext
 from numbers import Integral
@@ -160,22 +159,6 @@ def _is_shuffle(old: Any, new: Any) -> bool:
     if not np.issubdtype(old.dtype, np.integer) or np.array_equal(old, new):
         return False
     return np.array_equal(np.sort(old, axis=None), np.sort(new, axis=None))
-
-
-def without(items: Iterable[Any], taken: Iterable[Any]) -> Iterator[Any]:
-    """`items`, less the first occurrence of each index in `taken`."""
-    to_skip = Counter(map(_comparable, taken))
-    for item in items:
-        key = _comparable(item)
-        if to_skip[key]:
-            to_skip[key] -= 1
-        else:
-            yield item
-
-
-def _comparable(index: Any) -> Any:
-    """A sampler's index may be a tensor or a list, which cannot be looked up by value."""
-    return index if isinstance(index, Integral) else repr(index)
 
 
 def fingerprint(first_chunk: list[Any], batched: bool) -> list[int]:

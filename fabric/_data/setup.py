@@ -1,6 +1,5 @@
 """Setting up a loader: choosing its source and its seed, and checking that the ranks' shards fit together."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,8 @@ from fabric._data.nested import nested_objects
 from fabric._data.numbering import LoaderNumber, LoaderNumbering
 from fabric._data.source import Source
 from fabric._data.stream import StreamSource
-from fabric._data.training import TrainingObserver
+from fabric._data.training import Engine, Training
+from fabric._data.uneven_steps import BatchWeights
 from fabric.errors import ConfigError, MismatchError
 from fabric.strategies import Strategy
 
@@ -32,10 +32,12 @@ def check_loader(loader: Any) -> None:
 class LoaderSetup:
     """Sets up the loaders of one Fabric, and numbers them so that each gets an order of its own."""
 
-    def __init__(self, strategy: Strategy, backwards: Callable[[], int]) -> None:
-        """`backwards` returns how many backward passes have run."""
+    def __init__(self, strategy: Strategy, engine: Engine) -> None:
         self._strategy = strategy
-        self._training = TrainingObserver(backwards)
+        self._training = Training(engine)
+        self._weights: BatchWeights | None = None
+        if strategy.data_world_size > 1:
+            self._weights = BatchWeights(self._training, strategy.comm, strategy.data_rank, strategy.shards_model)
         self._numbering = LoaderNumbering()
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,9 +47,10 @@ class LoaderSetup:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Number the loaders that are set up from now on as the saved run would have."""
         self._numbering.load_state_dict(state)
+        self._training.note_resume()
 
     def set_up(
-        self, loader: DataLoader[Any], *, split: bool, move: bool, exact: bool, split_stream: bool
+        self, loader: DataLoader[Any], *, split: bool, move: bool, exact: bool | None, split_stream: bool
     ) -> FabricLoader:
         """See `Fabric.setup_dataloaders`. `split` is its `use_distributed_sampler`, and `move` its `move_to_device`."""
         strategy = self._strategy
@@ -59,13 +62,14 @@ class LoaderSetup:
 
         shard = split_stream if is_stream else split
         seed, index = self._agree_on_seed(_seed_of(loader), number, shard)
-        source_class = StreamSource if is_stream else IndexedSource
+        source_class = (
+            StreamSource if is_stream else partial(IndexedSource, equal_shapes=strategy.root_device.type == "xla")
+        )
         source = source_class(loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
         to_device = None
         if move and strategy.root_device.type != "cpu":
             to_device = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
-        result = FabricLoader(loader, source, number, to_device, self._training, strategy.comm.timeline)
-        self._numbering.watch(number, result)
+        result = FabricLoader(loader, source, number, to_device, self._training, self._weights, strategy.comm.timeline)
 
         if strategy.data_world_size > 1 and not source.per_rank:
             if isinstance(source, IndexedSource) and shard:

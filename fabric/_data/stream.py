@@ -11,7 +11,7 @@ The position counts the samples that all ranks have consumed, as if every batch 
 import copy
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from typing_extensions import override
 from fabric._core import tree
 from fabric._core.seeds import PrivateRandom, seeds_workers
 from fabric._data import workers
+from fabric._data.batch_sharder import UnevenStep
 from fabric._data.cpu_random import DrawOnCpu, has_default_device
 from fabric._data.cursor import Order
 from fabric._data.source import Item, Reading, Source
@@ -33,7 +34,7 @@ class StreamSource(Source):
     """The source for an `IterableDataset`."""
 
     def __init__(
-        self, loader: DataLoader[Any], rank: int, ranks: int, seed: int, index: int, split: bool, exact: bool
+        self, loader: DataLoader[Any], rank: int, ranks: int, seed: int, index: int, split: bool, exact: bool | None
     ) -> None:
         super().__init__(loader, rank, ranks, seed, index)
         self.per_rank = not split
@@ -65,7 +66,7 @@ class StreamSource(Source):
         return math.ceil(batches / self.ranks)
 
     @override
-    def read(self, order: Order, position: int, saved: dict[str, Any]) -> Reading:
+    def read(self, order: Order, position: int, saved: dict[str, Any], is_evaluation: Callable[[], bool]) -> Reading:
         this_reading = self._last_reading = object()
 
         def state() -> dict[str, Any]:
@@ -96,11 +97,21 @@ class StreamSource(Source):
             position += samples_per_batch * len(step)
             if len(step) < ranks:
                 self._ended = True
+            uneven = self._uneven_step(step) if ranks > 1 else None
             if rank < len(step):
-                yield step[rank], position, 0
+                yield step[rank], position, uneven
             elif not self._exact:
-                padding = _row_count(step[-1]) if self.loader.batch_size else 1
-                yield step[-1], position, padding
+                yield step[-1], position, uneven
+
+    def _uneven_step(self, step: list[Any]) -> UnevenStep | None:
+        sizes = [_row_count(batch) if self.loader.batch_size else 1 for batch in step]
+        if len(step) == self.ranks and len(set(sizes)) == 1:
+            return None
+        padding = 0 if self.rank < len(step) else sizes[-1]
+        if self._exact is False:
+            return UnevenStep((), padding)
+        missing = self.ranks - len(step)
+        return UnevenStep((*sizes, *[0] * missing), padding, has_repeats=missing > 0 and not self._exact)
 
     def _batches(self, order: Order, first_number: int, replayed: int) -> Iterator[Any]:
         """The stream's batches, read on private random state.

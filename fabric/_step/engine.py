@@ -51,6 +51,7 @@ class GradientEngine:
         self.fast_path = self.loss_scale is None and not strategy.accelerator.ends_steps
         self.uses_weights = False
         self.backwards = 0
+        self.optimizer_steps = 0
         """How many backward passes there have been."""
         self._comm = strategy.mesh.gradient_comm
         self._hooked: weakref.WeakSet[GradSync] = weakref.WeakSet()
@@ -129,6 +130,10 @@ class GradientEngine:
             return self.backwards > record.stepped_at
         return gradient_marks(record.parameters) not in ([], record.stepped_on)
 
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer has been set up."""
+        return self.registry.optimizer_count > 0
+
     def has_model_in_training(self) -> bool:
         """Whether a set-up model that an optimizer trains is in training mode."""
         return any(state.grad_sync.module.training for record in self.registry.optimizers for state in record.states)
@@ -147,6 +152,8 @@ class GradientEngine:
                 raise unsupported_in_join("backward(weight=...)")
             weight = self.as_weight(weight)
             self.use_weights()
+        if (check := self._comm.batch_share.check_backward) is not None:
+            check(weight is not None)
         self.backwards += 1
         share = self._comm.batch_share.value
         if share is not None and weight is None:
@@ -304,6 +311,8 @@ class GradientEngine:
         """The end of a `loss.backward()` that the user has called directly."""
         self.backwards += 1
         try:
+            if (check := self._comm.batch_share.check_backward) is not None:
+                check(False)
             # Reentrant checkpointing runs passes inside the pass. DDP is then not done, and the outer one finishes it.
             self._after_backward(None, None, may_reduce=True, is_inner=torch_private.is_inside_autograd_node())
         finally:

@@ -102,6 +102,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
             record.is_half_stepped = True
             raise
         record.is_half_stepped = False
+        engine.optimizer_steps += 1
         if not engine.fast_path:
             record.steps += 1
         if after_step is not None:
