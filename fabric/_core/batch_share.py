@@ -20,6 +20,8 @@ class BatchShare:
 
         It is 0 for a batch that holds only repeats, and so must count for nothing.
         """
+        self.check_backward: Callable[[bool], None] | None = None
+        """Set while the loop holds batches whose shares differ. Told whether a backward has `weight=`; may raise."""
         self.is_in_loss = False
         """True during `fabric.backward`. In a bare `loss.backward()`, only the parameters' gradients get the share."""
         self.own_normalizer: Tensor | None = None

@@ -42,6 +42,7 @@ class GradientEngine:
         self.uses_weights = False
         self.backwards = 0
         """How many backward passes there have been."""
+        self.optimizer_steps = 0
         self._comm, self._share = strategy.mesh.gradient_comm, strategy.comm.batch_share
         self._share_hooks, self._strays = ShareHooks(self._share), Strays()
         self._share.listen(self._follow_share)
@@ -124,6 +125,10 @@ class GradientEngine:
             return self.backwards > record.stepped_at
         return gradient_marks(record.parameters) not in ([], record.stepped_on)
 
+    def has_optimizer(self) -> bool:
+        """Whether an optimizer has been set up."""
+        return self.registry.optimizer_count > 0
+
     def has_model_in_training(self) -> bool:
         """Whether a set-up model that an optimizer trains is in training mode."""
         return any(state.grad_sync.module.training for record in self.registry.optimizers for state in record.states)
@@ -159,11 +164,13 @@ class GradientEngine:
         self._end_pass(None)
 
     def _checked_weight(self, weight: Any) -> Tensor | None:
-        if self.loss_scale and not self.registry.optimizer_count:
+        if self.loss_scale and not self.has_optimizer():
             raise UsageError(
                 "After an overflow in fp16 the optimizer's step must be skipped, but no optimizer has been set up. "
                 "Pass yours to fabric.setup() or fabric.setup_optimizers(), and use what that returns."
             )
+        if self._share.check_backward is not None:
+            self._share.check_backward(weight is not None)
         if weight is None:
             return None
         if any(grad_sync.in_join for grad_sync in self.registry.grad_syncs):
@@ -300,6 +307,8 @@ class GradientEngine:
                 f"loss.backward() skips the loss scale that precision={self.strategy.precision.precision!r} needs. "
                 "Call fabric.backward(loss)."
             )
+        if self._share.check_backward is not None:
+            self._share.check_backward(False)
         self._share_hooks.require_added()
         self.finalizer.refuse_early_steps()
         self._has_seen_bare_backward = True
