@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 from fabric._comm import group
-from fabric._core.callsite import warn
 from fabric._core.config import LAUNCHER_DEVICE_MASK, PRECISIONS, Config, choose, device_count, device_mask
 from fabric._core.precision import Precision
 from fabric._launch.cluster import FABRIC_RUN, LAUNCH, SCRIPTS_GROUP, Cluster, sign_of_other_processes
@@ -86,7 +85,7 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
     accelerator.check(precision)
     strategy.bind(accelerator, precision, parallel_devices, config.num_nodes or 1, cluster, devices_in)
     if job is None and accelerator.name != "xla" and not wants_one_device:
-        _warn_of_separate_jobs(strategy)
+        _refuse_separate_jobs(strategy)
     return strategy
 
 
@@ -127,7 +126,7 @@ def _as_list(plugins: Any) -> list[Any]:
 
 
 def _with_variables(config: Config, accelerator: Any, strategy: Any, plugin: Precision | None) -> Config:
-    """Apply the `LT_*` variables. They replace a name or a number, but not an object that the script has made."""
+    """Apply the `LT_*` variables. They replace a name or a number, and must agree with an object of the script's."""
     names = set(asdict(config))
     if isinstance(strategy, SingleDeviceStrategy):  # a Fabric of its own, inside the job that they describe
         names -= {"devices", "num_nodes", "strategy"}
@@ -141,8 +140,13 @@ def _with_variables(config: Config, accelerator: Any, strategy: Any, plugin: Pre
     for name, value in objects.items():
         if value is not None and name in names:
             names.remove(name)
-            if (asked := getattr(Config().with_variables([name]), name)) not in (None, value):
-                warn(f"LT_{name.upper()}={asked} is ignored, since the script gives an object for {value!r}.")
+            asked = getattr(Config().with_variables([name]), name)
+            is_tpu = asked == "tpu" and value in _TPU_DEVICE_TYPES
+            if asked is not None and asked.removesuffix("_spawn") != value and not is_tpu:
+                raise ConfigError(
+                    f"LT_{name.upper()}={asked} contradicts the script, which gives an object for {value!r}. "
+                    "Unset the variable, or give a name in the script, which the variable then replaces."
+                )
     return config.with_variables(sorted(names))
 
 
@@ -163,14 +167,18 @@ def _sort_plugins(plugins: Any, precision: Any) -> tuple[Precision | None, Clust
     return plugin, environments[0] if environments else None
 
 
-def _warn_of_separate_jobs(strategy: Strategy) -> None:
+def _refuse_separate_jobs(strategy: Strategy) -> None:
     sign = sign_of_other_processes()
-    if sign is None or strategy.ranks.num_nodes > 1 or sign == f"WORLD_SIZE={strategy.world_size}":
+    if sign is None or strategy.ranks.num_nodes > 1:
         return
-    warn(
-        f"{sign} shows that a launcher has started several processes, but not how they form a job, so this one trains "
-        "on its own. To train together, set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each, or pass a "
-        "ClusterEnvironment in `plugins`. With one process on each machine, pass `num_nodes` and `devices`."
+    is_only_process = "LOCAL_RANK" not in os.environ and os.environ.get("NODE_RANK", "0") == "0"
+    if is_only_process and sign == f"WORLD_SIZE={strategy.world_size}":
+        return  # it counts the ranks that this process will start
+    raise ConfigError(
+        f"{sign} shows that a launcher has started several processes, but not how they form a job, so each would "
+        "train on its own as rank 0. To train together, set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each, or "
+        "pass a ClusterEnvironment in `plugins`. With one process on each machine, pass `num_nodes` and `devices`. "
+        f"For a job of its own, unset {sign.partition('=')[0]}."
     )
 
 

@@ -5,9 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 from fabric import Fabric
+from fabric._cli.run import run
 from fabric._core.config import LAUNCHER_DEVICE_MASK, Config, device_mask
 from fabric.accelerators import CPUAccelerator
 from fabric.errors import ConfigError
@@ -92,3 +94,28 @@ def test_a_precision_plugin_is_used_as_it_is():
 
     plugin = Own("bf16-mixed")
     assert Fabric(accelerator="cpu", plugins=plugin, precision="bf16").strategy.precision is plugin
+
+
+@pytest.mark.parametrize("variables", ["WORLD_SIZE=4", "WORLD_SIZE=2 NODE_RANK=1", "WORLD_SIZE=2 LOCAL_RANK=0"])
+def test_a_world_size_without_a_rank_is_refused(variables, environment):
+    environment.update(pair.split("=") for pair in variables.split())
+    with pytest.raises(ConfigError, match="WORLD_SIZE=. shows that .* unset WORLD_SIZE"):
+        Fabric(accelerator="cpu", devices=2)
+
+
+def test_a_world_size_may_count_the_ranks_or_machines_that_fabric_starts(environment):
+    environment.update(WORLD_SIZE="2")
+    assert Fabric(accelerator="cpu", devices=2).world_size == 2
+    environment.update(NODE_RANK="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+    fabric = Fabric(accelerator="cpu", devices=3, num_nodes=2)
+    assert (fabric.world_size, fabric.global_rank) == (6, 3)
+
+
+@pytest.mark.parametrize("variables", [LAUNCHERS["mpirun"], "WORLD_SIZE=4"])
+def test_fabric_run_is_not_one_of_several_jobs_unless_it_is_told(variables, environment, tmp_path):
+    environment.update(pair.split("=") for pair in variables.split())
+    (tmp_path / "train.py").touch()
+    result = CliRunner().invoke(run, ["--accelerator", "cpu", str(tmp_path / "train.py")])
+    assert isinstance(result.exception, ConfigError) and "For separate jobs, give --num-nodes 1" in str(
+        result.exception
+    )

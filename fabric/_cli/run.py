@@ -4,7 +4,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -130,10 +130,10 @@ def run(
     wants_all = options["devices"] is not None and config.devices in (None, -1)
     config, local_size = _prepare_devices(config, wants_all, is_elastic)
     if num_nodes is None:
-        _warn_of_separate_jobs()
+        _refuse_separate_jobs(local_size)
 
     is_warm = (max_restarts > 0 or is_elastic) and not no_warm_restart and sys.platform == "linux"
-    modules = _modules_to_preload(preload, target, is_warm)
+    modules = _modules_to_preload(preload, target)
     env = {**config.environment(), LAUNCHER_DEVICE_MASK: device_mask(), "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
     output = Output(log_dir, tag_output)
     if output.is_relayed:
@@ -168,31 +168,32 @@ def _check_node_rank(node_rank: int | None, num_nodes: int | range | None) -> No
         raise ConfigError(f"--node-rank {node_rank} is not below --num-nodes {num_nodes or 1}. Machines count from 0.")
 
 
-def _warn_of_separate_jobs() -> None:
-    from fabric._core.log import logger
-    from fabric._launch.cluster import detect
+def _refuse_separate_jobs(local_size: int) -> None:
+    from fabric._launch.cluster import detect, sign_of_other_processes
 
-    with suppress(ConfigError):  # the variables of an outer launcher are no reason for this job to fail
+    try:
         outer = detect()
-        if outer is not None and outer.ranks.world_size > 1:
-            logger.warning(
-                "this command is one of %d processes that %s has started, and each runs a job of its own. For one job, "
-                "give --num-nodes, --node-rank and --main-address. For separate jobs, give --num-nodes 1.",
-                outer.ranks.world_size,
-                outer.launcher,
-            )
+    except ConfigError:  # an outer launcher's variables need not be valid for this job
+        return
+    sign = sign_of_other_processes()
+    if outer is not None and outer.ranks.world_size > 1:
+        fact = f"This command is one of {outer.ranks.world_size} processes that {outer.launcher} has started"
+    elif sign not in (None, f"WORLD_SIZE={local_size}"):
+        fact = f"{sign} shows that this command is one of several processes"
+    else:
+        return
+    raise ConfigError(
+        f"{fact}, and each would run a job of its own. For one job, give --num-nodes, --node-rank and --main-address. "
+        "For separate jobs, give --num-nodes 1."
+    )
 
 
-def _modules_to_preload(preload: tuple[str, ...], target: tuple[str, ...], is_warm: bool) -> list[str]:
-    from fabric._core.log import logger
-
+def _modules_to_preload(preload: tuple[str, ...], target: tuple[str, ...]) -> list[str]:
     modules = [name.strip() for names in preload for name in names.split(",")]
     folder = os.getcwd() if target[0] == "-m" else os.path.dirname(os.path.realpath(target[0]))
     for name in modules:
         if not _is_importable(name, folder):
             raise ConfigError(f"--preload {name!r} names no module. Install it, and give the name that `import` takes.")
-    if modules and not is_warm:
-        logger.warning("--preload has no effect without --max-restarts, with --no-warm-restart, or outside Linux.")
     return modules
 
 
