@@ -43,7 +43,7 @@ class SplitAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        self._check(query, key)
+        self.check(query, key)
         if attn_mask is not None:
             attn_mask = self._whole_mask(attn_mask)
         if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
@@ -55,7 +55,8 @@ class SplitAttention:
         output = attention(query, key, value, attn_mask, *args, **kwargs)
         return _all_to_all(output, _SEQUENCE, _HEADS, self._ranks, self._name)
 
-    def _check(self, query: Tensor, key: Tensor) -> None:
+    def check(self, query: Tensor, key: Tensor) -> None:
+        """Raise unless attention with these can be split."""
         if shards.is_sharded(query):
             raise UsageError("Context parallelism needs attention on plain tensors. Use use_local_output=True.")
         if query.dim() != 4 or query.shape[_SEQUENCE] != self.part_length or key.shape[_SEQUENCE] != self.part_length:

@@ -1,13 +1,15 @@
 """Context parallelism: each rank of a group computes one stretch of every sequence, and the model is not edited.
 
 Inside `fabric.context_parallel`, a `TorchFunctionMode` sends each call of `scaled_dot_product_attention` to
-`SplitAttention`. All other layers must treat each position by itself. Whatever shows that a model does not, or that it
-has lost track of where its positions lie in the sequence, is refused.
+`SplitAttention`. All other layers must treat each position by itself, which a `PositionCheck` tests before a model's
+first split forward.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
-from fabric._core import seeds, torch_private, tree
-from fabric._core.callsite import warn
+from fabric._core import seeds, shards, torch_private, tree
 from fabric._core.optional import is_transformers_model
 from fabric._parallel import context_transformers
 from fabric._parallel.attention import SplitAttention
+from fabric._parallel.context_check import PositionCheck, guesses_at_sequence_dim
 from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
 
@@ -34,21 +36,38 @@ _NO_ATTENTION = (
     "run this model outside the block."
 )
 _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_BLOCKS_CHECKED_AFTER_ZEROS = (1, 2, 4, 16, 64, 256)
+
+
+@dataclass
+class _Checks:
+    """When one model is checked."""
+
+    blocks: int = 0
+    """In how many `context_parallel` blocks it has run."""
+    last_block: int = 0
+    has_passed: bool = False
+    began_with_zeros: bool = False
+    """Whether a weight was all zeros at first. What such a table or convolution does shows only once it has trained."""
 
 
 class ContextParallel(TorchFunctionMode):
     """The context group of this rank."""
 
-    def __init__(self, comm: Communicator, accelerator: Accelerator) -> None:
+    def __init__(self, comm: Communicator, job_comm: Communicator, accelerator: Accelerator) -> None:
         super().__init__()
-        self._comm, self._accelerator = comm, accelerator
+        self._comm, self._job_comm, self._accelerator = comm, job_comm, accelerator
         self._attention = SplitAttention(comm)
         self.is_open = False
         self._exchanges_before_block = 0
         self._exchanges_before_forward: list[int] = []
         """A stack with an entry for each set-up model that is inside its forward."""
-        self._has_positions = False
-        """Whether the outermost of those was given `position_ids`."""
+        self._blocks_opened = 0
+        self._dim = 0
+        self._parts: list[Tensor] = []
+        """The tensors that the open block has given."""
+        self._check: PositionCheck | None = None
+        """The check whose forwards are running."""
 
     @contextmanager
     def split(self, data: T, dim: int) -> Iterator[T]:
@@ -61,11 +80,13 @@ class ContextParallel(TorchFunctionMode):
         part = self._attention.part_length = length // self._comm.size
         own = tree.map_tensors(lambda tensor: tensor.narrow(dim, self._comm.rank * part, part).contiguous(), data)
         self.is_open, self._exchanges_before_block = True, self._attention.exchanges
+        self._dim, self._parts = dim, [leaf for _, leaf in tree.leaves(own) if isinstance(leaf, Tensor)]
+        self._blocks_opened += 1
         try:
             with self._own_random_numbers(), self:
                 yield own
         finally:
-            self.is_open = False
+            self.is_open, self._parts = False, []
             self._exchanges_before_forward.clear()
 
     def _length(self, data: Any, dim: int) -> int:
@@ -109,7 +130,9 @@ class ContextParallel(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            return self._attention(*args, **kwargs)
+            return (self._attention if self._check is None else self._unmixed_attention)(*args, **kwargs)
+        if func is F.dropout and self._check is not None:
+            return args[0]
         if func is F.multi_head_attention_forward:
             raise UsageError(
                 "nn.MultiheadAttention hides its attention call, so context parallelism cannot split it. "
@@ -120,9 +143,12 @@ class ContextParallel(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _DIFFERENTIATES and not kwargs.get("materialize_grads"):
             return self._differentiate(func, args, kwargs)
-        if self._exchanges_before_forward and not self._has_positions:
-            self._warn_of_local_positions(func, args)
         return func(*args, **kwargs)
+
+    def _unmixed_attention(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._check is not None
+        self._attention.check(query, key)
+        return self._check.attention(query, key, *args, **kwargs)
 
     def _differentiate(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a backward pass with this mode open, which an activation checkpoint needs when it recomputes.
@@ -140,27 +166,11 @@ class ContextParallel(TorchFunctionMode):
         with self:
             return func(*edges, **options)
 
-    def _warn_of_local_positions(self, func: Callable[..., Any], args: Any) -> None:
-        """`arange(length)` and `table[:length]` are how a model numbers positions, though not their only use."""
-        part = self._attention.part_length
-        if func is torch.arange:
-            counts_positions = all(type(arg) is int for arg in args) and args in ((part,), (0, part))
-        elif func is Tensor.__getitem__ and args[0].grad_fn is None:
-            indices = args[1] if isinstance(args[1], tuple) else args[1:]
-            counts_positions = any(_is_start(index, part) for index in indices)
-        else:
-            return
-        if counts_positions:
-            warn(
-                f"This line counts from 0 to {part}, the length of a rank's part of the sequence. If those are "
-                "positions, they are wrong on all ranks but the first: give forward a `position_ids` argument, and "
-                "split it with the tokens."
-            )
-
     # The model's forward
 
     def add_hooks(self, model: nn.Module) -> None:
         """Have the model's split forwards checked."""
+        model.register_forward_pre_hook(partial(self._check_positions, _Checks()), prepend=True, with_kwargs=True)
         model.register_forward_pre_hook(self._before_forward)
         model.register_forward_hook(self._after_forward, always_call=True)
         for module in dict.fromkeys([*_outermost_with(model, "labels"), *_outermost_with(model, "position_ids")]):
@@ -181,9 +191,27 @@ class ContextParallel(TorchFunctionMode):
             )
 
     @torch.compiler.disable
+    def _check_positions(self, checks: _Checks, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        is_outermost = self.is_open and self._check is None and not self._exchanges_before_forward
+        if not is_outermost or torch_private.is_inside_backward():
+            return
+        if checks.has_passed and checks.last_block == self._blocks_opened:
+            return
+        checks.blocks, checks.last_block = checks.blocks + 1, self._blocks_opened
+        if not checks.has_passed:
+            checks.began_with_zeros = self._job_comm.any("context_parallel", _has_zero_weight(model))
+        elif not (checks.began_with_zeros and checks.blocks in _BLOCKS_CHECKED_AFTER_ZEROS):
+            return
+        self._check = PositionCheck(model, (args, kwargs), self._attention.part_length, self._job_comm)
+        try:
+            self._check.run(guesses_at_sequence_dim(self._parts, self._dim), self._accelerator)
+        finally:
+            self._check = None
+        checks.has_passed = True
+
+    @torch.compiler.disable
     def _before_forward(self, model: nn.Module, args: Any) -> None:
-        if self.is_open:
-            self._has_positions &= bool(self._exchanges_before_forward)
+        if self.is_open and self._check is None:
             self._exchanges_before_forward.append(self._attention.exchanges)
 
     @torch.compiler.disable
@@ -213,9 +241,7 @@ class ContextParallel(TorchFunctionMode):
                 f"{kind} was given `labels`, which it would shift within this rank's part of the sequence. Shift them "
                 "before fabric.context_parallel(), and compute the loss from the logits yourself."
             )
-        if given.get("position_ids") is not None:
-            self._has_positions = True
-        elif _takes(module, "position_ids"):
+        if given.get("position_ids") is None and _takes(module, "position_ids"):
             raise UsageError(
                 f"{kind} takes `position_ids` and was given none, so every rank would number its part of the sequence "
                 "from 0. Make the positions of the whole sequence, and split them with the tokens."
@@ -226,6 +252,8 @@ class ContextParallel(TorchFunctionMode):
             return None
         self._check_arguments(module, args, kwargs)  # peft calls the outer model's forward without its hooks
         length = self._attention.part_length * self._comm.size
+        if self._check is not None:
+            return context_transformers.without_mask(module, args, kwargs, self._comm.device, length)
         is_compiled = torch.compiler.is_compiling()
         return context_transformers.with_whole_mask(module, args, kwargs, self._comm, length, is_compiled)
 
@@ -238,10 +266,9 @@ def _edges(tensors: Any) -> list[Any]:
     return [get_gradient_edge(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors]
 
 
-def _is_start(index: Any, length: int) -> bool:
-    if not isinstance(index, slice) or isinstance(index.start, Tensor) or isinstance(index.stop, Tensor):
-        return False
-    return not index.start and index.stop == length
+def _has_zero_weight(model: nn.Module) -> bool:
+    weights = [shards.to_local(weight) for weight in model.parameters() if weight.requires_grad and weight.dim() > 1]
+    return any(weight.numel() and not weight.any() for weight in weights)
 
 
 def _takes(module: nn.Module, argument: str) -> bool:

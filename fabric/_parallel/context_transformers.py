@@ -74,6 +74,15 @@ def with_whole_mask(
     return (), given | {"attention_mask": visible[:, None]}
 
 
+def without_mask(
+    model: Any, args: Any, kwargs: dict[str, Any], device: torch.device, length: int
+) -> tuple[Any, dict[str, Any]]:
+    """New arguments for a forward that computes no attention, so that the model builds no mask."""
+    _check_config(model, length)
+    all_visible = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
+    return (), arguments_by_name(model, args, kwargs) | {"attention_mask": all_visible}
+
+
 def _whole(tensor: Tensor, comm: Communicator, length: int) -> Tensor:
     if tensor.shape[1] == length:
         return tensor
@@ -113,6 +122,10 @@ def _check_config(model: Any, length: int) -> None:
     for options in (rope, *rope.values()):  # there may be one set for each type of layer
         if isinstance(options, dict) and options.get("rope_type") in ("dynamic", "longrope"):
             problems.append(f"rope_type={options['rope_type']!r}, whose frequencies follow the last position")
+    # Llama 4 scales queries by positions that it counts itself. A part that is shorter than this does not show that.
+    scales_queries = getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers)
+    if scales_queries and config.floor_scale <= length:
+        problems.append(f"attn_temperature_tuning, which counts positions from floor_scale={config.floor_scale} on")
     if config.is_encoder_decoder:
         problems.append("cross-attention")
     if problems:

@@ -143,16 +143,6 @@ def test_a_part_with_no_labels_counts_for_nothing(precision, tolerance):
     assert first_loss != first_loss and norm == pytest.approx(expected, rel=tolerance)
 
 
-class _OwnPositions(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Parameter(torch.zeros(LENGTH, 2))
-
-    def forward(self, tokens):
-        x = self.table[: tokens.shape[1]].expand(1, 2, -1, -1)
-        return F.scaled_dot_product_attention(x, x, x)
-
-
 def _refusals(fabric, path):
     batch = fabric.to_device(next(batches()))
 
@@ -173,8 +163,6 @@ def _refusals(fabric, path):
     refused("cannot be saved", lambda *_: fabric.save(path, {"model": model, "optimizer": optimizer}))
     with fabric.context_parallel(batch) as (tokens, positions, labels):
         loss = loss_of(model(tokens, positions), labels)
-        with pytest.warns(UserWarning, match="counts from 0 to 6"):
-            fabric.setup(_OwnPositions())(tokens)
     with pytest.raises(UsageError, match="inside fabric.context_parallel"):
         loss.backward()
     refused(r"mask of shape \[1, 1, 6, 6\]", lambda tokens, positions, _: model(tokens, positions, ones(6, 6)))
