@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fabric._core.callsite import warn
+from fabric._data.dataset_check import check_same_dataset
 from fabric._data.indexed import IndexedSource, existing_shard_count
 from fabric._data.loader import FabricLoader
 from fabric._data.nested import nested_objects
 from fabric._data.numbering import LoaderNumber, LoaderNumbering
 from fabric._data.source import Source
 from fabric._data.stream import StreamSource
+from fabric._data.stream_check import StreamCheck
 from fabric._data.training import TrainingObserver
 from fabric.errors import ConfigError, MismatchError
 from fabric.strategies import Strategy
@@ -53,14 +54,14 @@ class LoaderSetup:
         strategy = self._strategy
         number = self._numbering.take(loader)
         is_stream = isinstance(loader.dataset, IterableDataset)
-        if is_stream:
-            self._warn_about_stream(loader, split, split_stream)
         self._check_tensor_parallel_sampler(loader)
 
         shard = split_stream if is_stream else split
         seed, index = self._agree_on_seed(_seed_of(loader), number, shard)
         source_class = StreamSource if is_stream else IndexedSource
         source = source_class(loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
+        if isinstance(source, StreamSource):
+            source.check = self._stream_check(loader, split, split_stream)
         to_device = None
         if move and strategy.root_device.type != "cpu":
             to_device = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
@@ -72,6 +73,8 @@ class LoaderSetup:
                 self._check_same_order(source, result.epoch)
             if exact and strategy.shards_model:
                 self._check_equal_steps(source)
+        if strategy.comm.size > 1 and shard and not is_stream and not source.per_rank:
+            check_same_dataset(loader.dataset, strategy.comm)
         return result
 
     def _agree_on_seed(self, seed: int, number: LoaderNumber, shard: bool) -> tuple[int, int]:
@@ -87,19 +90,23 @@ class LoaderSetup:
         _, seed, index, number.saved_index = offers[0]
         return seed, index
 
-    def _warn_about_stream(self, loader: DataLoader[Any], split: bool, split_stream: bool) -> None:
+    def _stream_check(self, loader: DataLoader[Any], split: bool, split_stream: bool) -> StreamCheck | None:
+        """The comparison of the ranks' first batches, unless each rank may read whatever it likes."""
+        strategy = self._strategy
+        must_differ = split and not split_stream and strategy.data_world_size > 1
+        has_partners = strategy.data_world_size < strategy.comm.size
+        if strategy.comm.size == 1 or not (must_differ or split_stream or has_partners):
+            return None
         name = type(loader.dataset).__name__
-        if split and not split_stream and self._strategy.data_world_size > 1:
-            warn(
-                f"{name} is a stream, so every rank may read the same data. Pass split_stream=True to give each rank "
-                "every N-th batch, or use_distributed_sampler=False if the stream splits itself."
+        store = strategy.comm.watchdog.part_of_store(f"streams/{name}/{split_stream}/{must_differ}")
+        if store is not None:
+            return StreamCheck(store, strategy.comm, strategy.data_rank, name, split_stream, must_differ)
+        if must_differ:
+            raise ConfigError(
+                f"Under {strategy.name}, fabric cannot see whether the stream {name} splits itself. Pass "
+                "split_stream=True to give each rank every N-th batch, or use_distributed_sampler=False if it does."
             )
-        if loader.persistent_workers:
-            warn(
-                f"persistent_workers=True is turned off for the stream {name}, so that an epoch can be replayed on "
-                "resume. Each epoch starts new workers with a fresh copy of the data set: what a worker's copy "
-                "remembers is lost. Derive it from the epoch in a set_epoch method, or use the loader without set-up."
-            )
+        return None
 
     def _check_tensor_parallel_sampler(self, loader: DataLoader[Any]) -> None:
         world_size = self._strategy.comm.size

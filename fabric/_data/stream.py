@@ -3,7 +3,11 @@
 A stream is either read by each rank for itself, or split: every rank reads all of it and keeps every N-th batch. It
 resumes through the `state_dict` of the loader or the data set if there is one, and otherwise by replay: the epoch is
 read again up to the position. Both splitting and replay need the stream to be repeatable, so it never draws from the
-loop's random state, and its workers start anew in each pass.
+loop's random state, and its workers are seeded anew for each pass.
+
+Ranks that read for themselves draw the same random numbers for their first batch, and their own from then on. So they
+agree on a shuffle that a stream makes before it splits itself, a stream that does not split itself shows in its first
+batch, and augmentations differ by rank.
 
 The position counts the samples that all ranks have consumed, as if every batch were full.
 """
@@ -12,6 +16,7 @@ import copy
 import itertools
 import math
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -23,10 +28,26 @@ from fabric._core.seeds import PrivateRandom, seeds_workers
 from fabric._data import workers
 from fabric._data.cpu_random import DrawOnCpu, has_default_device
 from fabric._data.cursor import Order
+from fabric._data.digests import Field, are_same_samples, fields
 from fabric._data.source import Item, Reading, Source
+from fabric._data.stream_check import StreamCheck
+from fabric._data.stream_workers import Counted, PersistentWorkers, StreamCollate, copy_loader
 from fabric.errors import CheckpointError
 
 _END = object()
+
+
+@dataclass
+class _Pass:
+    """How one pass reads the stream."""
+
+    order: Order
+    loader: Any
+    own_draws: bool
+    """False in an epoch that was saved by a version in which the ranks drew alike throughout."""
+    workers: PersistentWorkers | None = None
+    first_batch: list[Field] | None = None
+    """With persistent workers, how the epoch began. New workers must begin it in the same way."""
 
 
 class StreamSource(Source):
@@ -38,8 +59,11 @@ class StreamSource(Source):
         super().__init__(loader, rank, ranks, seed, index)
         self.per_rank = not split
         self._exact = exact
-        # A persistent worker would keep the last epoch's copy of the data set, and its random state.
-        vars(self.loader)["persistent_workers"] = False
+        self.check: StreamCheck | None = None
+        """What compares this rank's first batches with the others'."""
+        self._worker_init_fn = loader.worker_init_fn
+        self._workers: list[PersistentWorkers] = []
+        """With `persistent_workers`. There is more than one only if passes have overlapped."""
         self._batch_size = loader.batch_size or 1
         self._stateful = _find_stateful(self.loader)
         """The loader or data set whose `state_dict` holds the position, or None if the stream is replayed."""
@@ -66,14 +90,25 @@ class StreamSource(Source):
 
     @override
     def read(self, order: Order, position: int, saved: dict[str, Any]) -> Reading:
+        is_resumed = "seed" in saved  # only a loaded state has the loader's own keys
+        run = self._begin(order, saved if position else {}, is_resumed)
+        # The state dict of the loader does not cover a copy of it.
+        stateful = None if self._stateful is self.loader and run.loader is not self.loader else self._stateful
         this_reading = self._last_reading = object()
 
         def state() -> dict[str, Any]:
             stream_state = None
             # If a later pass, even a peek, has changed the stream's own state, this pass can only be replayed.
-            if self._stateful is not None and self._last_reading is this_reading:
-                stream_state = copy.deepcopy(self._stateful.state_dict())
-            return {"stream": stream_state, "ended": stream_state is not None and self._ended, **self._settings()}
+            if stateful is not None and self._last_reading is this_reading:
+                stream_state = copy.deepcopy(stateful.state_dict())
+            return {
+                "stream": stream_state,
+                "ended": stream_state is not None and self._ended,
+                "own_draws": run.own_draws,
+                "persistent_workers": run.workers is not None,
+                "first_batch": run.first_batch and [list(field) for field in run.first_batch],
+                **self._settings(),
+            }
 
         self._prepare_datasets(order)
         self._ended = bool(position and saved["ended"])
@@ -81,46 +116,121 @@ class StreamSource(Source):
         consumed_batches = position // samples_per_batch
         if self._ended:
             batches: Iterator[Any] = iter(())
-        elif position and saved["stream"] is not None and self._stateful is not None:
-            self._stateful.load_state_dict(copy.deepcopy(saved["stream"]))
-            batches = self._batches(order, consumed_batches, replayed=0)
+        elif position and saved["stream"] is not None and stateful is not None:
+            stateful.load_state_dict(copy.deepcopy(saved["stream"]))
+            batches = self._batches(run, consumed_batches, replayed=0)
         else:
-            batches = self._batches(order, 0, replayed=consumed_batches)
-        return self._shard(batches, position, samples_per_batch), state
+            if is_resumed and order.epoch and run.workers in self._workers and run.first_batch is None:
+                next(self._batches(run, 0, replayed=0), None)  # if its workers remember this, the pass begins otherwise
+            batches = self._batches(run, 0, replayed=consumed_batches)
+        return self._shard(batches, order, position, samples_per_batch), state
 
-    def _shard(self, batches: Iterator[Any], position: int, samples_per_batch: int) -> Generator[Item, None, None]:
+    def _begin(self, order: Order, saved: dict[str, Any], is_resumed: bool) -> _Pass:
+        """Choose the workers of a pass."""
+        run = _Pass(order, self.loader, own_draws=not saved or saved.get("own_draws", False))
+        # Persistent workers are seeded in another way, so the rest of an epoch is read as its beginning was.
+        persists = saved.get("persistent_workers", False) if saved else self.loader.persistent_workers
+        if persists != self.loader.persistent_workers:
+            if self._stateful is not self.loader:
+                run.loader = copy_loader(self.loader, persistent_workers=False, worker_init_fn=self._worker_init_fn)
+                run.workers = PersistentWorkers(run.loader, self._worker_init_fn) if persists else None
+            return run
+        if not persists:
+            return run
+        if is_resumed:
+            self._workers = []
+        run.workers = next((idle for idle in self._workers if not idle.is_busy), None)
+        if run.workers is None:
+            run.workers = PersistentWorkers(
+                copy_loader(self.loader) if self._workers else self.loader, self._worker_init_fn
+            )
+            self._workers.append(run.workers)
+        run.loader = run.workers.loader
+        if is_resumed and saved.get("first_batch"):
+            run.first_batch = [Field(*field) for field in saved["first_batch"]]
+        return run
+
+    def _shard(
+        self, batches: Iterator[Any], order: Order, position: int, samples_per_batch: int
+    ) -> Generator[Item, None, None]:
         """This rank's batches. If the last step has none for it, it repeats another rank's."""
         rank = 0 if self.per_rank else self.rank
         ranks = 1 if self.per_rank else self.ranks
-        while step := list(itertools.islice(batches, ranks)):
+        step = list(itertools.islice(batches, ranks))
+        if self.check is not None:
+            first_batches = [_without_count(batch) for batch in step]
+            place = (*order.seed_parts, position, 0 if self.per_rank else self.seed)
+            self.check.compare(place, first_batches, bool(self.loader.batch_size))
+        while step:
             position += samples_per_batch * len(step)
             if len(step) < ranks:
                 self._ended = True
             if rank < len(step):
-                yield step[rank], position, 0
+                yield _without_count(step[rank]), position, 0
             elif not self._exact:
-                padding = _row_count(step[-1]) if self.loader.batch_size else 1
-                yield step[-1], position, padding
+                yield _without_count(step[-1]), position, self._sample_count(step[-1])
+            step = list(itertools.islice(batches, ranks))
 
-    def _batches(self, order: Order, first_number: int, replayed: int) -> Iterator[Any]:
+    def _sample_count(self, batch: Any) -> int:
+        if isinstance(batch, Counted):
+            return batch.samples
+        return min(_row_count(batch), self._batch_size) if self.loader.batch_size else 1
+
+    def _batches(self, run: _Pass, first_number: int, replayed: int) -> Iterator[Any]:
         """The stream's batches, read on private random state.
 
         `first_number` is the place in the epoch of the first one that is read. The first `replayed` are dropped.
         """
+        own_rank = self.rank if self.per_rank and run.own_draws else 0
         seed_rank = self.rank if self.per_rank and seeds_workers() else 0
-        self.loader.generator.manual_seed(self.seed_for("workers", *order.seed_parts, seed_rank))
-        if self.loader.num_workers:
-            yield from itertools.islice(workers.iterate(self.loader), replayed, None)
-            return
+        seed = self.seed_for("workers", *run.order.seed_parts, seed_rank)
+        run.loader.generator.manual_seed(seed)
+        # A subclass with an `__iter__` of its own may look into the batches, so those are not wrapped.
+        has_torchs_iterator = type(run.loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+        counts = not self.per_rank and self.ranks > 1 and bool(run.loader.batch_size) and has_torchs_iterator
+        batches = _iterate(run.loader, StreamCollate(run.loader.collate_fn, counts, own_rank))
+        if run.workers is not None:
+            batches = self._from_persistent_workers(batches, run, seed, is_at_start=first_number == 0)
+        if run.loader.num_workers:
+            return itertools.islice(batches, replayed, None)
+        return self._on_private_random(batches, run.order, own_rank, first_number, replayed)
 
-        private_random = PrivateRandom(self.seed_for("stream", *order.seed_parts))
-        batches = _lazily(self.loader)
-        if self._stateful is None:  # nothing else runs during a replay, so the random state is swapped only once
-            batches = itertools.islice(batches, replayed, None)
-            replayed = 0
+    def _from_persistent_workers(
+        self, batches: Iterator[Any], run: _Pass, seed: int, is_at_start: bool
+    ) -> Iterator[Any]:
+        assert run.workers is not None
+        run.loader.generator.manual_seed(self.seed_for("persistent workers"))  # in whichever epoch they start
+        run.workers.prepare(seed, run.order.epoch, self.seed_for("data", run.order.epoch))
+        run.workers.is_busy = True
+        try:
+            if is_at_start and (batch := next(batches, _END)) is not _END:
+                found = fields([_without_count(batch)], bool(run.loader.batch_size))
+                if run.first_batch is not None and not are_same_samples(run.first_batch, found, distinct_rows=2):
+                    raise CheckpointError(
+                        f"{type(run.loader.dataset).__name__} cannot resume in epoch {run.order.epoch}: its batches "
+                        "depend on what its persistent workers have read before, which no checkpoint holds. Derive "
+                        "that from the epoch in a set_epoch method. Or, to go on with fresh copies of the stream, "
+                        "pass persistent_workers=False."
+                    )
+                run.first_batch = found
+                yield batch
+            yield from batches
+        finally:
+            run.workers.is_busy = False
+
+    def _on_private_random(
+        self, batches: Iterator[Any], order: Order, own_rank: int, first_number: int, replayed: int
+    ) -> Iterator[Any]:
+        parts: tuple[int | str, ...] = order.seed_parts
+        private_random = PrivateRandom(self.seed_for("stream", *parts))
         for number in itertools.count(first_number):
+            if own_rank and number == max(first_number, 1):
+                parts = (*parts, "rank", own_rank)
+                private_random = PrivateRandom(self.seed_for("stream", *parts))
             if self._stateful is not None:  # it may resume at any batch without replay, so each batch has its own seed
-                private_random.restart(self.seed_for("stream", *order.seed_parts, number))
+                private_random.restart(self.seed_for("stream", *parts, number))
+            elif number == 1 and replayed > 1:  # nothing else runs during a replay, so the state is swapped only once
+                batches, replayed = itertools.islice(batches, replayed - 1, None), 0
             with private_random:
                 if has_default_device():
                     with DrawOnCpu():
@@ -162,9 +272,21 @@ class StreamSource(Source):
                 )
 
 
-def _lazily(loader: DataLoader[Any]) -> Iterator[Any]:
+def _iterate(loader: DataLoader[Any], collate: StreamCollate) -> Iterator[Any]:
     """The loader's batches. Its iterator, which may draw random numbers as it starts, is made for the first one."""
-    yield from workers.iterate(loader)
+    users_collate, loader.collate_fn = loader.collate_fn, collate  # an iterator keeps the one that it starts with
+    try:
+        batches = workers.iterate(loader)
+        first = list(itertools.islice(batches, 1))
+    finally:
+        loader.collate_fn = users_collate
+    if first:
+        yield first.pop()
+        yield from batches
+
+
+def _without_count(batch: Any) -> Any:
+    return batch.batch if type(batch) is Counted else batch
 
 
 def _find_stateful(loader: DataLoader[Any]) -> Any:

@@ -1,13 +1,16 @@
 """Streams, `in_step`, and the data sets and loaders of other libraries."""
 
+import random
+import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from fabric import Fabric
-from fabric.errors import CheckpointError
+from fabric.errors import CheckpointError, MismatchError
 from tests_fabric.helpers.harness import JOBS, jobs, on_ranks
 from tests_fabric.helpers.loading import Noisy, Numbers, StatefulStream, Stream, flat, joined, one_pass, rows, unpadded
 
@@ -31,15 +34,139 @@ def check_resume(fabric, folder, build, stops, **options):
     return second
 
 
+class Generated(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples())
+
+
+def augmented(labels):
+    """Its noise comes from a generator that nothing seeds."""
+    return Generated(lambda: ((np.random.default_rng().random(3), label) for label in labels))
+
+
+@on_ranks(["ddp3"])
+def test_a_stream_that_all_ranks_read_is_refused(fabric):
+    fabric.seed_everything(0)
+    objects = [types.SimpleNamespace(words={"a", str(n)}, x=torch.tensor([n]).bfloat16()) for n in range(4)]
+    for loader in [
+        DataLoader(Stream(range(6)), 2),
+        DataLoader(Stream(range(6), shuffle=True), 2, num_workers=1),
+        DataLoader(Stream({"text": str(n), "more": [n, (n,)]} for n in range(6)), 2),
+        DataLoader(Stream(objects), 2, collate_fn=list),
+        DataLoader(Generated(lambda: (torch.randn(2) + n for n in range(6))), None),
+        DataLoader(augmented(range(8)), 4),
+    ]:
+        with pytest.raises(MismatchError, match="gave all ranks the same first batch.*split_stream=True"):
+            next(iter(fabric.setup_dataloader(loader)))
+    meant = fabric.setup_dataloader(DataLoader(Stream(range(6)), 2), use_distributed_sampler=False)
+    assert flat(one_pass(meant)) == list(range(6))
+
+
+@on_ranks(["ddp3"])
+def test_a_stream_that_splits_itself_is_read_once_and_in_silence(fabric):
+    def shuffled():
+        for n in random.sample(range(18), 18)[fabric.global_rank :: 3]:
+            yield {"n": n, "mask": torch.ones(2), "noise": np.random.rand() + random.random() + torch.rand(()).item()}
+
+    fabric.seed_everything(0)
+    warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    only_once = iter(range(fabric.global_rank, 9, 3))
+    loader = fabric.setup_dataloader(DataLoader(Generated(lambda: only_once), 2))
+    assert sorted(fabric.gather(flat(one_pass(loader)))) == list(range(9))
+    for options in ({}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}):
+        loader = fabric.setup_dataloader(DataLoader(Generated(shuffled), 2, **options))
+        for _ in range(2):
+            batches = list(loader)
+            assert sorted(fabric.gather(flat(map(rows, batches)))) == list(range(18))
+            assert len(set(fabric.gather(flat(batch["noise"].tolist() for batch in batches[1:])))) == 12
+
+
 @on_ranks(["ddp2"])
-def test_a_stream_is_left_whole_with_a_warning(fabric):
-    with pytest.warns(UserWarning, match="Stream is a stream.*same data.*split_stream=True"):
-        loader = fabric.setup_dataloader(DataLoader(Stream(range(6)), 2))
-    assert flat(one_pass(loader)) == list(range(6))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        fabric.setup_dataloader(DataLoader(Stream(range(6)), 2), use_distributed_sampler=False)
-        fabric.setup_dataloader(DataLoader(Stream(range(6)), 2), split_stream=True)
+def test_one_rank_may_read_a_stream_alone(fabric):
+    loader = fabric.setup_dataloader(DataLoader(Stream(range(4)), 2))
+    if fabric.is_global_zero:
+        assert one_pass(loader) == one_pass(loader) == [[0, 1], [2, 3]]
+    fabric.barrier()
+    if not fabric.is_global_zero:  # however late it comes
+        with pytest.raises(MismatchError, match="split_stream"):
+            one_pass(loader)
+
+
+@on_ranks(["ddp3"])
+def test_a_split_stream_must_be_the_same_on_all_ranks(fabric):
+    order = random.Random(fabric.global_rank // 2).sample(range(40), 40)
+    for stream in (Stream(order), augmented(order), Stream((n, torch.ones(2)) for n in order)):
+        with pytest.raises(MismatchError, match="gave rank 2 other batches than rank 0"):
+            next(iter(fabric.setup_dataloader(DataLoader(stream, 2), split_stream=True)))
+    loader = fabric.setup_dataloader(DataLoader(augmented(range(9)), 1), split_stream=True)
+    assert sorted(fabric.gather([label.item() for _, label in loader])) == list(range(9))
+
+
+@on_ranks(["tp2x2"])
+def test_tensor_partners_need_the_same_stream(fabric):
+    by_data_rank = fabric.setup_dataloader(DataLoader(Stream(range(fabric.data_rank, 8, 2)), 2))
+    assert flat(one_pass(by_data_rank)) == list(range(fabric.data_rank, 8, 2))
+    for samples, message in [(range(fabric.global_rank, 8, 4), "fabric.data_rank"), (range(8), "split_stream")]:
+        with pytest.raises(MismatchError, match=message):
+            one_pass(fabric.setup_dataloader(DataLoader(Stream(samples), 2)))
+
+
+class Remembering(IterableDataset):
+    """Each pass goes on where the last one has stopped."""
+
+    start = 0
+
+    def __iter__(self):
+        self.start += 4
+        return iter(range(self.start - 4, self.start))
+
+
+class ByEpoch(IterableDataset):
+    def set_epoch(self, epoch):
+        self.start = 10 * epoch
+
+    def __iter__(self):
+        return iter(range(self.start, self.start + 4))
+
+
+def persistent(stream):
+    return DataLoader(stream, 2, num_workers=1, persistent_workers=True)
+
+
+def test_persistent_workers_keep_their_stream_and_a_resume_without_it_is_refused():
+    fabric = Fabric(accelerator="cpu")
+    loader, states = fabric.setup_dataloader(persistent(Remembering())), []
+    seen = flat(one_pass(loader))
+    states.append(loader.state_dict())
+    for batch in loader:
+        seen += rows(batch)
+        states.append(loader.state_dict())
+        if len(states) == 3:
+            next(iter(loader))  # a peek gets workers of its own
+    assert seen + flat(one_pass(loader)) == list(range(12))
+    for state in states[:2]:
+        again = fabric.setup_dataloader(persistent(Remembering()))
+        again.load_state_dict(state)
+        with pytest.raises(CheckpointError, match="what its persistent workers have read before"):
+            one_pass(again)
+
+
+@on_ranks(["single"])
+def test_persistent_workers_follow_the_epoch_and_resume(fabric, tmp_path):
+    assert check_resume(fabric, tmp_path, lambda: persistent(ByEpoch()), [1]) == [[10, 11], [12, 13]]
+
+    # Each loader goes on with the other's epoch. Older versions saved three keys fewer, and had no persistent workers.
+    stream, newer_keys = Stream(range(12), shuffle=True), ("own_draws", "persistent_workers", "first_batch")
+    fresh, kept = fabric.setup_dataloaders(DataLoader(stream, 2, num_workers=1), persistent(stream))
+    for first, second, left_out in [(fresh, kept, ()), (kept, fresh, ()), (fresh, kept, newer_keys)]:
+        batches = iter(first)
+        next(batches)
+        second.load_state_dict({key: value for key, value in first.state_dict().items() if key not in left_out})
+        assert one_pass(second) == one_pass(batches)
 
 
 @jobs(["ddp2", "ddp3"])
@@ -83,6 +210,7 @@ def test_a_stream_that_splits_itself_goes_on_with_workers(fabric, tmp_path):
 
     second = check_resume(fabric, tmp_path, build, [3], use_distributed_sampler=False)
     assert sorted(fabric.gather(flat(second))) == list(range(20))
+    check_resume(fabric, tmp_path, lambda: DataLoader(build().dataset, 2), [1, 2, 3])
 
 
 def test_a_stream_with_its_own_state_reads_nothing_twice():
@@ -124,7 +252,7 @@ def test_a_stream_that_cannot_go_on_says_so():
 
 
 @on_ranks(["ddp2"])
-def test_a_streams_workers_draw_apart_only_if_asked(fabric):
+def test_a_streams_workers_draw_their_first_batch_apart_only_if_asked(fabric):
     for workers in (False, True):
         fabric.seed_everything(0, workers=workers)
         loader = DataLoader(Stream(range(30), shuffle=True), 30, num_workers=1)
