@@ -108,6 +108,10 @@ class CollectiveWatchdog:
             self._monitor = Monitor(self, store, rank, timeout)
             self._monitor.thread.start()
 
+    def part_of_store(self, prefix: str) -> Store | None:
+        """A part of the job's store, if it has one, for notes that need no call. Never block on it."""
+        return None if self._store is None else PrefixStore(prefix, self._store)
+
     def agree_on_interrupts(self) -> None:
         """From now on, raise Ctrl-C at the same place on all ranks. Only the main thread gets signals."""
         if self._store is not None and threading.current_thread() is threading.main_thread():

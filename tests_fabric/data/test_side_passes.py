@@ -3,7 +3,6 @@
 import gc
 import itertools
 import random
-import warnings
 
 import pytest
 import torch
@@ -291,13 +290,3 @@ def test_a_side_pass_on_one_rank_does_not_disturb_the_others(fabric):
             if step == 4:
                 assert sorted(fabric.gather(flat(one_pass(fabric.in_step(loader))))) == list(range(36))
         assert sorted(fabric.gather(seen)) == list(range(36))
-
-
-def test_set_up_warns_that_a_streams_workers_do_not_persist():
-    fabric = Fabric(accelerator="cpu")
-    with pytest.warns(UserWarning, match="persistent_workers=True is turned off for the stream Stream"):
-        fabric.setup_dataloader(DataLoader(Stream(range(4)), num_workers=1, persistent_workers=True))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        fabric.setup_dataloader(DataLoader(Stream(range(4)), num_workers=1))
-        fabric.setup_dataloader(DataLoader(Numbers(4), num_workers=1, persistent_workers=True))

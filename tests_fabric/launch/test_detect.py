@@ -121,7 +121,7 @@ def test_what_is_stated_stands_and_the_machines_give_the_rest(machines, stated, 
 
 @pytest.mark.parametrize("variable", ["WORLD_SIZE=4", "PMIX_RANK=1", "LSF_PM_TASKID=2", "PET_NNODES=2"])
 def test_separate_jobs_are_not_run_in_silence(variable):
-    with mock.patch.dict(os.environ, variables(variable)), pytest.warns(UserWarning, match=f"{variable} .* its own"):
+    with mock.patch.dict(os.environ, variables(variable)), pytest.raises(ConfigError, match=f"{variable} .* its own"):
         Fabric(accelerator="cpu")
 
 

@@ -223,8 +223,8 @@ def test_lightnings_variables(environment):
     assert (fabric.world_size, fabric.strategy.name, fabric._precision.precision) == (6, "fsdp", "bf16-mixed")
     with pytest.warns(UserWarning, match="LT_DEVICES=3 overrides the script's devices=2"):
         assert Fabric(devices=2).world_size == 6
-    with pytest.warns(UserWarning, match="LT_STRATEGY=fsdp is ignored"):
-        assert Fabric(strategy=DDPStrategy()).strategy.name == "ddp"
+    with pytest.raises(ConfigError, match="LT_STRATEGY=fsdp contradicts"):
+        Fabric(strategy=DDPStrategy())
     environment["LT_DEVICES"] = "many"
     with pytest.raises(ConfigError, match="LT_DEVICES=many.*count"):
         Fabric()
