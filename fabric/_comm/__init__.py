@@ -1,7 +1,9 @@
 """Communication between ranks. The rest of fabric uses one object, the `Communicator`.
 
     communicator.py   the Communicator: start reading here
-    collectives.py    all_reduce, all_gather, broadcast and gather on nested data (merge.py has gather's rule)
+    collectives.py    all_reduce, all_gather and broadcast on nested data
+    gather.py         gather, whose values may differ in shape (merge.py has the rule that joins them)
+    gradients.py      the backward passes of collectives
     checks.py         the small messages that confirm that all ranks are in the same call, with the same shapes
     watchdog.py       numbers the calls (calls.py), and ends a wait that cannot succeed (reports.py words the errors)
     monitor.py        the thread that speaks for a stuck rank, through the job's store (store_guards.py)

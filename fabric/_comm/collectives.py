@@ -3,6 +3,8 @@
 The tensors and numbers in a user's data are its *leaves*. Leaves are matched between ranks by their path, such as
 `data["loss"]`, never by the order of a dict. Those of one dtype are joined into one flat tensor, so that they take one
 collective. Nothing here reads a tensor that is on a device, so the host never waits for the device.
+
+A Python float is a leaf of fp64. Where the device has no fp64, it stays on the CPU, and travels as a message.
 """
 
 import functools
@@ -17,14 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
-from typing_extensions import override
 
 from fabric._comm.checks import Describe, check_same, checked_exchange
-from fabric._comm.merge import merge
+from fabric._comm.gradients import AllGather, Collective
 from fabric._comm.transport import Transport
 from fabric._core import torch_private, tree
 from fabric._core.config import choose
-from fabric._core.flat import buckets, flatten, unflatten
+from fabric._core.flat import as_bytes, buckets, flatten, unflatten
 from fabric._core.packing import pack, unpack
 from fabric._core.shards import full_tensor
 from fabric.errors import ConfigError
@@ -33,6 +34,7 @@ T = TypeVar("T")
 _REDUCE_OPS = ("sum", "mean", "avg", "min", "max", "product")
 _NUMPY_OPS: dict[str, Any] = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
 _INLINE_BYTES = 960  # this much data travels inside the message that checks the call, and needs no collective
+_SUMMED_BY_EACH_RANK_BYTES = 2**17  # up to this total, a checked sum on the CPU needs no collective either
 _USUAL_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 _LENGTH = struct.Struct("q")
 _FIRST_CHUNK_BYTES, _CHUNK_BYTES = 2**10, 2**21
@@ -48,21 +50,22 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _layout(paths: tuple[tree.Path, ...], specs: tuple[tuple[torch.Size, torch.dtype], ...]) -> _Layout:
+def _layout(paths: tuple[tree.Path, ...], specs: tuple[tuple[torch.Size, torch.dtype, bool], ...]) -> _Layout:
+    """`specs` has each leaf's shape, its dtype, and whether it is on the CPU."""
     order = sorted(range(len(paths)), key=lambda index: repr(paths[index]))
-    by_dtype: dict[torch.dtype, list[int]] = {}
+    by_dtype: dict[tuple[torch.dtype, bool], list[int]] = {}
     for index in order:
-        _, dtype = specs[index]
-        by_dtype.setdefault(dtype, []).append(index)
+        _, dtype, is_cpu = specs[index]
+        by_dtype.setdefault((dtype, is_cpu), []).append(index)
     described = repr([(paths[index], specs[index]) for index in order])
     digest = hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
-    return _Layout(digest, list(by_dtype.values()), all_scalars=not any(shape for shape, _ in specs))
+    return _Layout(digest, list(by_dtype.values()), all_scalars=not any(shape for shape, _, _ in specs))
 
 
 class Leaves:
     """The tensors and numbers in nested data. `call` is the collective's name, for the error about anything else."""
 
-    def __init__(self, call: str, data: Any, device: torch.device) -> None:
+    def __init__(self, call: str, data: Any, device: torch.device, supports_float64: bool) -> None:
         self.data = data
         self.on_cpu = device.type == "cpu"
         self.paths: list[tree.Path] = []
@@ -75,13 +78,14 @@ class Leaves:
             is_ready = type(leaf) is Tensor and leaf.device == device
             self.paths.append(path)
             self.originals.append(leaf)
-            self.tensors.append(leaf if is_ready else _to_tensor(call, path, leaf, device))
-        self.layout = _layout(tuple(self.paths), tuple([(tensor.shape, tensor.dtype) for tensor in self.tensors]))
+            self.tensors.append(leaf if is_ready else _to_tensor(call, path, leaf, device, supports_float64))
+        specs = [(tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in self.tensors]
+        self.layout = _layout(tuple(self.paths), tuple(specs))
 
     def describe(self) -> list[str]:
         """A line for each leaf."""
         pairs = zip(self.paths, self.tensors, strict=True)
-        return [f"{tree.show_path(path)} is {tensor.dtype} of shape {list(tensor.shape)}" for path, tensor in pairs]
+        return [_describe_tensor(tree.show_path(path), tensor) for path, tensor in pairs]
 
     def replaced(self, results: dict[int, Tensor]) -> Any:
         """The data, with the leaves of these indices replaced."""
@@ -89,13 +93,19 @@ class Leaves:
         return tree.map_leaves(lambda path, leaf: by_path.get(path, leaf), self.data)
 
 
-def _to_tensor(call: str, path: tree.Path, leaf: Any, device: torch.device) -> Tensor:
+def _to_tensor(call: str, path: tree.Path, leaf: Any, device: torch.device, supports_float64: bool) -> Tensor:
     if isinstance(leaf, Tensor):
         return full_tensor(leaf).to(device)
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc":
-        return tree.move(torch.from_numpy(np.array(leaf)), device)
-    if isinstance(leaf, bool | int | float | complex):
-        return torch.full((), leaf, device=device)  # fills on the device, where a copy would make the host wait
+        tensor = torch.from_numpy(np.array(leaf))
+        is_double = tensor.dtype in (torch.float64, torch.complex128)
+        return tensor if is_double and not supports_float64 else tree.move(tensor, device)
+    # These fill on the device, where a copy would make the host wait.
+    if isinstance(leaf, int):
+        return torch.full((), leaf, device=device)
+    if isinstance(leaf, float | complex):
+        dtype = torch.float64 if isinstance(leaf, float) else torch.complex128
+        return torch.full((), leaf, dtype=dtype, device=device if supports_float64 else "cpu")
     raise ConfigError(
         f"{call} takes tensors and numbers, but {tree.show_path(path)} is a {type(leaf).__name__}. "
         "fabric.gather() collects any object."
@@ -116,10 +126,13 @@ def parse_reduce_op(reduce_op: Any) -> str:
     return "mean" if reduce_op == "avg" else reduce_op
 
 
-def all_reduce(transport: Transport, leaves: Leaves, op: str) -> Any:
-    """The data with every leaf reduced. A tensor that can hold its result also receives it in place."""
+def all_reduce(transport: Transport, leaves: Leaves, op: str, counts: bool) -> Any:
+    """The data with every leaf reduced. A tensor that can hold its result also receives it in place.
+
+    Unless this rank `counts`, it adds nothing to a sum or a product.
+    """
     if len(leaves.tensors) == 1 and _can_reduce_in_place(leaves.originals[0], leaves.tensors[0], op):
-        _reduce(transport, leaves, leaves.tensors, op)
+        _reduce(transport, leaves, leaves.tensors, op, counts)
         return leaves.data
 
     layout = leaves.layout
@@ -127,7 +140,7 @@ def all_reduce(transport: Transport, leaves: Leaves, op: str) -> Any:
     # Metrics are mostly scalars, which stack and unbind at a third of the cost of flatten and unflatten.
     flats = [torch.stack(group) if layout.all_scalars else flatten(group) for group in groups]
     flats = [_cast(flat.detach(), _accumulation_dtype(flat.dtype, op)) for flat in flats]
-    flats = _reduce(transport, leaves, flats, op)
+    flats = _reduce(transport, leaves, flats, op, counts)
 
     results: dict[int, Tensor] = {}
     targets, sources = [], []
@@ -151,12 +164,15 @@ def all_reduce(transport: Transport, leaves: Leaves, op: str) -> Any:
     return leaves.replaced(results) if results else leaves.data
 
 
-def _reduce(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str) -> list[Tensor]:
+def _reduce(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str, counts: bool) -> list[Tensor]:
     """Check the call, and reduce contiguous tensors. Only the mean of integers is not left in place."""
 
     def describe() -> list[str]:
         return [f"reduce_op={op!r}", *leaves.describe()]
 
+    if not counts and op in ("sum", "product"):
+        for flat in flats:
+            flat.fill_(0 if op == "sum" else 1)
     subject = op + leaves.layout.digest
     transport_op = "sum" if op == "mean" else op
     if transport.size > 1 and leaves.on_cpu and _fits_inline(transport, flats):
@@ -164,7 +180,10 @@ def _reduce(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str) 
     elif transport.size > 1:
         check_same(transport, leaves.on_cpu, subject, describe)
         for flat in flats:
-            reduce_in_place(transport, flat, transport_op)
+            if flat.is_cpu and not leaves.on_cpu:
+                _reduce_inline(transport, [flat], transport_op, subject, describe)
+            else:
+                reduce_in_place(transport, flat, transport_op)
     if op != "mean":
         return flats
     return [flat.div_(transport.size) if _is_inexact(flat.dtype) else flat / transport.size for flat in flats]
@@ -248,7 +267,7 @@ def _can_reduce_in_place(original: Any, tensor: Tensor, op: str) -> bool:
     return _keeps_dtype(tensor.dtype, op) and _accumulation_dtype(tensor.dtype, op) == tensor.dtype
 
 
-def all_gather(transport: Transport, leaves: Leaves, sync_grads: bool) -> Any:
+def all_gather(transport: Transport, leaves: Leaves, sync_grads: bool, sum_gradient: Collective) -> Any:
     """The data with every leaf stacked on a new first axis. As in Lightning, one process adds no axis."""
     tensors = [tensor if sync_grads else tensor.detach() for tensor in leaves.tensors]
     if transport.size == 1:
@@ -257,32 +276,50 @@ def all_gather(transport: Transport, leaves: Leaves, sync_grads: bool) -> Any:
     results = {}
     for indices in leaves.layout.indices_by_dtype:
         group = [tensors[index] for index in indices]
+        stack: Collective = transport.all_gather
+        if group[0].is_cpu and not leaves.on_cpu:
+            stack = functools.partial(checked_all_gather_tensor, transport, subject="the Python floats")
         if len(group) == 1 and not group[0].requires_grad:  # the usual case, which needs no copy on either side
-            results[indices[0]] = transport.all_gather(_resolved(group[0]).contiguous())
+            results[indices[0]] = stack(_resolved(group[0]).contiguous())
             continue
-        rows = _AllGather.apply(torch.cat([tensor.reshape(-1) for tensor in group]), transport)
+        rows = AllGather.apply(flatten(group), stack, sum_gradient, transport.rank)
         parts = rows.split([tensor.numel() for tensor in group], dim=1)
         for index, tensor, part in zip(indices, group, parts, strict=True):
             results[index] = part.reshape(transport.size, *tensor.shape).clone()
     return leaves.replaced(results)
 
 
-class _AllGather(torch.autograd.Function):
-    """An all-gather whose backward gives each rank the sum of all ranks' gradients for its row."""
+def checked_all_gather_tensor(transport: Transport, tensor: Tensor, subject: str) -> Tensor:
+    """The ranks' small tensors, stacked, provided that all ranks name the same `subject`.
 
-    @staticmethod
-    @override
-    def forward(ctx: Any, flat: Tensor, transport: Transport) -> Tensor:
-        ctx.transport, ctx.timeout = transport, transport.watchdog.current.timeout
-        return transport.all_gather(flat)
+    On the CPU they travel inside the check's own message, and so never meet DDP's buckets in its process group.
+    """
+    tensor = tensor.detach().contiguous()
+    description = [_describe_tensor(subject, tensor)]
+    if not tensor.is_cpu:
+        check_same(transport, False, description, lambda: description)
+        return transport.all_gather(tensor)
+    payloads = checked_exchange(transport, description, as_bytes(tensor).numpy().tobytes(), lambda: description)
+    rows = tensor.new_empty(transport.size, *tensor.shape)
+    as_bytes(rows).numpy().data[:] = b"".join(payloads)
+    return rows
 
-    @staticmethod
-    @override
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        total = gradients[0].clone(memory_format=torch.contiguous_format)
-        with ctx.transport.watchdog.call("backward", ctx.timeout):
-            ctx.transport.all_reduce(total, "sum")
-        return total[ctx.transport.rank], None
+
+def checked_sum(transport: Transport, tensor: Tensor, subject: str) -> Tensor:
+    """The sum of the ranks' tensors, as a new one, provided that all ranks name the same `subject`."""
+    dtype = _accumulation_dtype(tensor.dtype, "sum")
+    if tensor.is_cpu and tensor.nbytes * transport.size <= _SUMMED_BY_EACH_RANK_BYTES:
+        total = checked_all_gather_tensor(transport, _resolved(tensor), subject).sum(0, dtype=dtype)
+    else:
+        description = [_describe_tensor(subject, tensor)]
+        check_same(transport, tensor.is_cpu, description, lambda: description)
+        total = tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        transport.all_reduce(total, "sum")
+    return _cast(total, tensor.dtype)
+
+
+def _describe_tensor(name: str, tensor: Tensor) -> str:
+    return f"{name} is {tensor.dtype} of shape {list(tensor.shape)}"
 
 
 def all_gather_object(transport: Transport, value: T) -> list[T]:
@@ -363,26 +400,3 @@ def _broadcast_bucket(transport: Transport, bucket: list[Tensor], src: int) -> N
     transport.broadcast(flat, src)
     if transport.rank != src:
         torch_private.foreach_copy_(bucket, unflatten(flat, bucket))
-
-
-def gather(transport: Transport, device: torch.device, data: Any) -> Any:
-    """The ranks' values, merged into one. Their tensors may differ in number, shape and dtype."""
-    if transport.size == 1:
-        return merge([tree.map_tensors(lambda tensor: tensor.detach().to(device), data)])
-    skeleton, tensors = pack(tree.map_tensors(lambda tensor: full_tensor(tensor.detach()), data))
-    everyone = all_gather_object(transport, (skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors]))
-    received = {}  # by rank and dtype: the flat tensors in order, and last the padding
-    all_dtypes = {dtype for _, specs in everyone for _, dtype in specs}
-    for dtype in sorted(all_dtypes, key=str):
-        lengths = [[shape.numel() for shape, its_dtype in specs if its_dtype == dtype] for _, specs in everyone]
-        own = [tensor.to(device).reshape(-1) for tensor in tensors if tensor.dtype == dtype]
-        # All rows of an all-gather have one length, which is kept above zero.
-        padding = max(map(sum, lengths)) - sum(lengths[transport.rank]) + 1
-        rows = transport.all_gather(torch.cat([*own, torch.zeros(padding, dtype=dtype, device=device)]))
-        for rank, row in enumerate(rows):
-            received[rank, dtype] = iter(row.split([*lengths[rank], len(row) - sum(lengths[rank])]))
-    values = []
-    for rank, (their_skeleton, specs) in enumerate(everyone):
-        their_tensors = [next(received[rank, dtype]).view(shape) for shape, dtype in specs]
-        values.append(unpack(their_skeleton, their_tensors, device))
-    return merge(values)

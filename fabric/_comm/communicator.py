@@ -13,6 +13,8 @@ import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
+from numbers import Real
 from typing import Any, TypeVar
 
 import torch
@@ -21,9 +23,12 @@ from torch import Tensor
 
 from fabric._comm import collectives
 from fabric._comm.checks import Describe, check_same, checked_exchange
+from fabric._comm.gather import gather_values, prepare, without_repeats
+from fabric._comm.gradients import Collective, SumOverRanks
+from fabric._comm.merge import merge
 from fabric._comm.shared_memory import SharedMemoryTransport
 from fabric._comm.transport import LocalTransport, Transport
-from fabric._core import interrupts
+from fabric._core import interrupts, torch_private, tree
 from fabric._core.batch_share import BatchShare
 from fabric._core.packing import dumps_on_cpu, pack, unpack
 from fabric._core.timeline import Activity, Timeline
@@ -53,6 +58,9 @@ class Communicator:
         """Where this rank's time goes. Its subgroups have the same one."""
         self.batch_share = BatchShare()
         """How much this rank's batch counts. Its subgroups have the same one."""
+        self.supports_float64 = True
+        """Whether the device computes in fp64. If not, the results for Python floats are on the CPU."""
+        self._trains_through_gather = False
         self._timeout_seconds = timeout.total_seconds()
         self._subgroups: dict[Any, Communicator] = {}
 
@@ -104,10 +112,17 @@ class Communicator:
             transport = self.transport.subgroup(group, self._timeout_seconds)
             if transport is self.transport:
                 return self
-            self._subgroups[group] = Communicator(transport, self.device, self.timeout)
-            self._subgroups[group].timeline = self.timeline
-            self._subgroups[group].batch_share = self.batch_share
+            self._subgroups[group] = self._of_same_job(transport)
         return self._subgroups[group]
+
+    def for_this_rank(self) -> "Communicator":
+        """The communicator of a group that has only this rank."""
+        return self._of_same_job(LocalTransport())
+
+    def _of_same_job(self, transport: Transport) -> "Communicator":
+        comm = Communicator(transport, self.device, self.timeout)
+        comm.timeline, comm.batch_share, comm.supports_float64 = self.timeline, self.batch_share, self.supports_float64
+        return comm
 
     def for_background(self, work: Callable[["Communicator"], None]) -> Callable[[], None]:
         """Make `work`, the rest of the `long_call` under way, a function for another thread. All ranks call this.
@@ -132,6 +147,12 @@ class Communicator:
         Errors show `name` and the user's line. A call made inside another one counts as part of the outer one.
         """
         return self.watchdog.call(name, math.inf if no_timeout else self._timeout_seconds)
+
+    def call_in_pass(self, name: str) -> AbstractContextManager[None]:
+        """`call`, for a collective that autograd may run. There it is a part of the pass's one call, "backward"."""
+        if torch_private.is_inside_backward():
+            return self.watchdog.part_of_backward(self._timeout_seconds)
+        return self.call(name)
 
     @contextmanager
     def long_call(self, name: str, activity: Activity = Activity.SAVING) -> Iterator[None]:
@@ -177,23 +198,42 @@ class Communicator:
         with self.call("broadcast"), self.waiting():
             return collectives.broadcast(self.transport, device or self.device, obj, src)
 
-    def all_reduce(self, data: Any, reduce_op: Any = "mean") -> Any:
-        """Reduce every tensor and number in `data` over the ranks."""
+    def all_reduce(self, data: Any, reduce_op: Any = "mean", counts: bool = True) -> Any:
+        """Reduce every tensor and number in `data`. Unless this rank `counts`, it adds nothing to a sum or product."""
         op = collectives.parse_reduce_op(reduce_op)
-        leaves = collectives.Leaves("all_reduce", data, self.device)
+        leaves = collectives.Leaves("all_reduce", data, self.device, self.supports_float64)
         with self.call("all_reduce"), self.waiting():
-            return collectives.all_reduce(self.transport, leaves, op)
+            return collectives.all_reduce(self.transport, leaves, op, counts)
 
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
         """Stack every tensor and number in `data` over the ranks."""
-        leaves = collectives.Leaves("all_gather", data, self.device)
-        with self.call("all_gather"), self.waiting():
-            return collectives.all_gather(self.transport, leaves, sync_grads)
+        leaves = collectives.Leaves("all_gather", data, self.device, self.supports_float64)
+        with self.call_in_pass("all_gather"), self.waiting():
+            return collectives.all_gather(self.transport, leaves, sync_grads, self._sum_gradient_of_this_call())
 
-    def gather(self, data: Any) -> Any:
-        """The ranks' values, concatenated in rank order."""
-        with self.call("gather"), self.waiting():
-            return collectives.gather(self.transport, self.device, data)
+    def gather(self, data: Any, pad_value: float | None = None, first_partners: Sequence[int] | None = None) -> Any:
+        """The ranks' values, concatenated in rank order. Each rank's entry in `first_partners` stands for it."""
+        if not (pad_value is None or isinstance(pad_value, Real)):
+            raise ConfigError(f"pad_value={pad_value!r} is not valid. Give a number, such as the padding token's id.")
+        with self.call_in_pass("gather"), self.waiting():
+            if self.size == 1:
+                return merge([tree.map_tensors(lambda tensor: tensor.to(self.device), prepare(data))], pad_value)
+            partners = first_partners or range(self.size)
+            has_only_repeats = self.batch_share.value == 0
+            sum_gradient = self._sum_gradient_of_this_call(counts=partners[self.rank] == self.rank)
+            gathered = gather_values(self.transport, self.device, data, partners, has_only_repeats, sum_gradient)
+        self._trains_through_gather |= gathered.requires_grad
+        values = gathered.values
+        # A loss may look this rank's own rows up in the result. So where that loss counts for nothing, they stay.
+        if not (has_only_repeats and self._trains_through_gather and torch.is_grad_enabled()):
+            pairs = zip(values, gathered.have_only_repeats, strict=True)
+            values = [without_repeats(value) if is_repeat else value for value, is_repeat in pairs]
+        return merge(values, pad_value)
+
+    def _sum_gradient_of_this_call(self, counts: bool = True) -> Collective:
+        """The backward pass of the call under way. Its check tells that call from others with the same shapes."""
+        call = self.watchdog.current
+        return partial(self.sum_gradient, subject=f"the gradient of {call.name} (call {call.number})", counts=counts)
 
     def any(self, name: str, flag: bool) -> bool:
         """Whether `flag` is true on any rank, in a call of that name. Involves no device."""
@@ -316,6 +356,23 @@ class Communicator:
             if pickled is None:
                 raise rank_failed
             raise pickle.loads(pickled) from rank_failed
+
+    # Tensors of a model's forward and backward passes. These check that all ranks name the same `subject`.
+
+    def checked_all_gather_tensor(self, tensor: Tensor, subject: str) -> Tensor:
+        """The ranks' small tensors, stacked on a new first axis, unseen by autograd."""
+        with self.waiting():
+            return collectives.checked_all_gather_tensor(self.transport, tensor, subject)
+
+    def sum_gradient(self, gradient: Tensor, subject: str, counts: bool = True) -> Tensor:
+        """The backward pass of a collective: the sum of the gradients of the ranks that count. It begins a call."""
+
+        def sum_over_ranks(tensor: Tensor) -> Tensor:
+            with self.call_in_pass("backward"), self.waiting():
+                return collectives.checked_sum(self.transport, tensor if counts else torch.zeros_like(tensor), subject)
+
+        again = partial(self.sum_gradient, subject=subject, counts=counts)
+        return self.batch_share.sum_gradient(gradient, lambda tensor: SumOverRanks.apply(tensor, sum_over_ranks, again))
 
     # Tensors. These check nothing: the caller knows that shapes and dtypes are the same on all ranks.
 

@@ -9,6 +9,8 @@ FINISHED = "finished"
 """The name of the last call of every rank, which it makes as it exits."""
 RETURN = "return from launch()"
 """The name of the call in which the ranks gather the shards of what their launched function has returned."""
+BATCH_NORM = "batch norm"
+"""The name of the call in which a batch-norm layer gathers the ranks' statistics."""
 UNKNOWN = "running"
 """Stands for the call of a rank that has not said where it is."""
 
@@ -22,6 +24,10 @@ _ONE_THREAD = (
 )
 _NO_ANSWER = "did not answer. It is stopped, has gone, or is in native code that holds Python's global lock."
 _MAX_STACKS = 4
+_BATCH_NORM_ADVICE = (
+    "In training mode, batch norm uses the samples of all ranks, so every rank must run the same layers. Call "
+    "model.eval() before a forward on one rank, or pass sync_batchnorm=False to fabric.setup()."
+)
 _SAME_STEPS = "Every rank must take the same number of steps; fabric.in_step(loader) ends them together."
 
 
@@ -46,6 +52,8 @@ def _advice(names: set[str]) -> str:
     for name in _CHECKPOINT_CALLS:
         if name in names:
             return f"Every rank must call fabric.{name}(), not rank 0 alone."
+    if BATCH_NORM in names:
+        return f"{_BATCH_NORM_ADVICE} {_IF_UNEVEN}"
     model_calls = sorted(name for name in names if name == "forward" or name.startswith("model."))
     if model_calls:
         methods = [name for name in model_calls if name != "forward"]
@@ -85,10 +93,18 @@ def different_data(
     for rank, site, description in zip(ranks, sites, descriptions, strict=True):
         own = [line for line in description if line not in common]
         lines.append(f"  rank {rank} ({site}): {'; '.join(own[:4]) or 'nothing different among what is listed'}")
-    if advice is None:
+    if advice is None and any(BATCH_NORM in line for description in descriptions for line in description):
+        advice = _BATCH_NORM_ADVICE
+    elif advice is None and name == "backward":
+        advice = "If one rank's loss uses what a collective has gathered, every rank's loss must use it."
+    elif advice is None:
         advice = "Keys, shapes and dtypes must be equal on all ranks."
         if name in ("all_reduce", "all_gather"):
             advice += " For tensors of unequal lengths, use fabric.gather()."
+        if name == "all_gather":
+            advice += " A loader's last batch may divide unevenly; set up with exact=False, it is padded with repeats."
+        if name == "all_reduce" and any("float64" in line for description in descriptions for line in description):
+            advice += " A Python float counts as torch.float64."
     return MismatchError("\n".join([*lines, advice]))
 
 

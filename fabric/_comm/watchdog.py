@@ -89,6 +89,8 @@ class CollectiveWatchdog:
         self._began_at = time.monotonic()
         self._rounds = 0
         self._has_timed_out = False
+        self._backward_continues = False
+        """Whether the latest call was begun by `part_of_backward`, and so goes on if the next one is "backward"."""
 
         # Which thread is in a call. In one process nothing is paired, so any number may be.
         self._is_distributed = len(self.global_ranks) > 1
@@ -139,6 +141,17 @@ class CollectiveWatchdog:
         self._depth += 1  # autograd's thread is making a call inside that of the thread that has called backward
         return self
 
+    def part_of_backward(self, timeout: float) -> "CollectiveWatchdog":
+        """Begin a call for a collective that autograd runs.
+
+        A pass begins its own call at a parameter's first gradient, which may come before this collective on one rank
+        and after it on another. So that they agree on the numbers, this call and the next "backward" have the same one.
+        """
+        self.call("backward", timeout)
+        if self._depth == 1:
+            self._backward_continues = True
+        return self
+
     def _take_turn(self, thread: int) -> str:
         """Note which thread is making a call, and return its label."""
         if thread != self._home.ident and torch_private.is_inside_backward():
@@ -149,7 +162,10 @@ class CollectiveWatchdog:
         return "" if caller is self._home else self._labels.of_this_thread()
 
     def _begin(self, name: str, timeout: float | None, thread: str) -> None:
-        if not self._depth:
+        if not self._depth and self._backward_continues and name == "backward":
+            self._began_at, self._backward_continues = time.monotonic(), False
+        elif not self._depth:
+            self._backward_continues = False
             site = ("", 0)
             if name in AFTER_THE_USERS_CODE:
                 timeout = math.inf  # a rank may go on for as long as it likes after the others have finished

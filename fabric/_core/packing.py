@@ -16,8 +16,8 @@ from typing_extensions import override
 from fabric._core import shards
 
 
-def pack(obj: Any) -> tuple[bytes, list[Tensor]]:
-    """Return the *skeleton* of `obj`, which is its pickle without its dense tensors, and those tensors, detached."""
+def pack(obj: Any, detach: bool = True) -> tuple[bytes, list[Tensor]]:
+    """Return the *skeleton* of `obj`, which is its pickle without its dense tensors, and those tensors."""
     indices: dict[int, int] = {}
     tensors: list[Tensor] = []
 
@@ -35,7 +35,7 @@ def pack(obj: Any) -> tuple[bytes, list[Tensor]]:
 
     file = io.BytesIO()
     Packer(file).dump(obj)
-    return file.getvalue(), [tensor.detach() for tensor in tensors]
+    return file.getvalue(), [tensor.detach() for tensor in tensors] if detach else tensors
 
 
 def _cpu_copy(tensor: Tensor) -> Tensor | None:

@@ -71,6 +71,9 @@ class Mesh:
         self.data_rank = self.data_rank_of(comm.rank)
         self.loss_count = math.prod(axis.size for axis in axes if axis.splits_data)
         """How many different losses the ranks compute in one pass."""
+        firsts = self._layout[tuple(slice(None) if axis.splits_data else slice(1) for axis in axes)]
+        self.first_partners: list[int] = np.broadcast_to(firsts, self._layout.shape).flatten().tolist()
+        """For each rank, the first rank that computes the same loss, which stands for it in a `gather` or a sum."""
         if self.data_world_size < comm.size:
             self.data_group()  # now, while all ranks are here
 
@@ -111,7 +114,7 @@ class Mesh:
         if size == self.comm.size:
             return self.comm
         if size == 1:
-            return Communicator.local(self.comm.device)
+            return self.comm.for_this_rank()
         return self.comm.for_group(self._group_along(names))
 
     def _size_along(self, names: list[str]) -> int:

@@ -261,6 +261,7 @@ class Strategy:
         if (selected := self.accelerator.select(self.root_device)) is not None:  # its runtime numbers it otherwise
             self.parallel_devices = [selected] * len(self.parallel_devices)
         self._comm = self.connect(cluster)
+        self._comm.supports_float64 = self.accelerator.supports_float64
         if self.world_size > 1:
             current.set_ranks(self.ranks)
         self._mesh = self.make_mesh()
@@ -366,11 +367,18 @@ class Strategy:
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """See `Fabric.all_reduce`."""
-        return self.comm.for_group(group).all_reduce(tensor, reduce_op)
+        comm = self.comm.for_group(group)
+        counts = group is not None or self._mesh.first_partners[comm.rank] == comm.rank
+        return comm.all_reduce(tensor, reduce_op, counts)
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """See `Fabric.all_gather`."""
         return self.comm.for_group(group).all_gather(tensor, sync_grads)
+
+    def gather(self, data: Any, group: Any = None, pad_value: float | None = None) -> Any:
+        """See `Fabric.gather`."""
+        comm = self.comm.for_group(group)
+        return comm.gather(data, pad_value, self._mesh.first_partners if group is None else None)
 
     # Lightning's. The attributes are cached so that a subclass can assign its own.
 

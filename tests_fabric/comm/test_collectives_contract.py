@@ -1,5 +1,6 @@
 """The contract of the collectives, written once and run over every transport."""
 
+import copy
 import time
 from collections import namedtuple
 from dataclasses import dataclass
@@ -61,6 +62,19 @@ def test_numbers_become_tensors(fabric):
     assert fabric.all_reduce(torch.tensor(60000, dtype=torch.float16, device=fabric.device)).item() == 60000
 
 
+@on_ranks([*TRANSPORTS, "npu-ddp2"])
+def test_python_floats_keep_all_their_digits(fabric):
+    size, values = fabric.world_size, [16777217.0, 1800000003.5, 1e-50, np.float64(0.1)]
+    device = fabric.device if fabric.accelerator.supports_float64 else torch.device("cpu")
+    for beside in (torch.ones((), device=fabric.device), torch.ones(400, device=fabric.device)):
+        *floats, tensor = fabric.all_reduce([*values, beside], reduce_op="max")
+        assert [(value.item(), value.device) for value in floats] == [(value, device) for value in values]
+        assert (tensor.dtype, tensor.device) == (torch.float32, fabric.device)
+    assert fabric.all_reduce(2.0**40 + fabric.global_rank).item() == 2**40 + (size - 1) / 2
+    assert fabric.all_gather(1e-50).reshape(-1).tolist() == [1e-50] * size
+    assert [rows.reshape(-1).tolist() for rows in fabric.all_gather(values)] == [[value] * size for value in values]
+
+
 @on_ranks(TRANSPORTS)
 def test_the_input_receives_the_result_where_it_can(fabric):
     rank, mean = float(fabric.global_rank), ranks_of(fabric).mean()
@@ -93,7 +107,7 @@ def test_nested_data_is_matched_by_key(fabric):
     assert (result["a"], result["b"], result["c"].loss.first) == (total, 100 * total, total)
     assert (result["c"].loss.second[0].tolist(), result["c"].count.shape) == ([total, total], (0, 3))
     stacked = fabric.all_gather(dict(items[1::-1] if rank % 2 else items[:2]))
-    assert_same(stacked["b"].reshape(-1), ranks_of(fabric) * 100)
+    assert_same(stacked["b"].reshape(-1), ranks_of(fabric).double() * 100)
 
 
 @on_ranks(TRANSPORTS)
@@ -154,9 +168,51 @@ def test_gather(fabric):
     assert fabric.gather(None) == [None] * size
 
 
+@on_ranks(TRANSPORTS)
+def test_gradients_flow_through_gather(fabric):
+    size, rank = fabric.world_size, fabric.global_rank
+    # The last rank has no rows, and only the first has a gradient for the scalar.
+    length = rank + 1 if rank < size - 1 or size == 1 else 0
+    rows = torch.ones(length, 2, device=fabric.device, requires_grad=length > 0)
+    scalar = torch.tensor(2.0, device=fabric.device, requires_grad=rank == 0)
+    got = fabric.gather({"rows": rows, "more": (scalar, [scalar * 3]), "labels": torch.ones(1)})
+    assert not got["labels"].requires_grad
+    ((got["rows"].sum() + got["more"][0].sum() + got["more"][1][0]) * (rank + 1)).backward()
+    total = sum(range(1, size + 1))
+    assert not length or rows.grad.tolist() == [[total] * 2] * length
+    assert rank or scalar.grad.item() == 4 * total
+    with torch.no_grad():
+        assert not fabric.gather([scalar])[0].requires_grad
+
+
+@on_ranks(TRANSPORTS)
+def test_gather_pads_the_other_axes(fabric):
+    size, rank = fabric.world_size, fabric.global_rank
+    got = fabric.gather({"tokens": torch.full((1, rank + 1), rank)}, pad_value=-100)["tokens"]
+    assert got.tolist() == [[r] * (r + 1) + [-100] * (size - r - 1) for r in range(size)]
+    own = torch.ones(1, rank + 1, size - rank, device=fabric.device, requires_grad=True)
+    fabric.gather(own, pad_value=0).sum().backward()
+    assert_same(own.grad, torch.full(own.shape, float(size)))
+    with pytest.raises(ConfigError, match="pad_value='0'"):
+        fabric.gather(own, pad_value="0")
+
+
+@on_ranks(SEVERAL)
+def test_batch_norm_uses_the_global_batch(fabric):
+    batch = torch.arange(4.0 * fabric.world_size).view(-1, 2).sqrt().requires_grad_()
+    plain, rows = torch.nn.BatchNorm1d(2), slice(2 * fabric.global_rank, 2 * fabric.global_rank + 2)
+    layer, own = fabric.setup(copy.deepcopy(plain)), batch[rows].detach().to(fabric.device).requires_grad_()
+    output, expected = layer(own), plain(batch)
+    (gradient,), (expected_gradient,) = (
+        torch.autograd.grad(y.exp().sum(), x) for y, x in ((output, own), (expected, batch))
+    )
+    assert_close((output, gradient), (expected[rows], expected_gradient[rows]), 1e-4)
+    assert_close(layer.state_dict(), plain.state_dict())
+
+
 @on_ranks(SEVERAL)
 def test_gather_names_what_it_cannot_join(fabric):
-    with pytest.raises(MismatchError, match=r"(?s)data\['x'\].*rank 1: torch.float32 of shape \[1, 2\]"):
+    with pytest.raises(MismatchError, match=r"(?s)data\['x'\].*rank 1: torch.float32 of shape \[1, 2\].*pad_value"):
         fabric.gather({"x": torch.zeros(1, 1 + fabric.global_rank)})
     with pytest.raises(MismatchError, match="keys"):
         fabric.gather({fabric.global_rank: 1})
@@ -176,6 +232,8 @@ def test_unequal_data_is_an_error_on_every_rank(fabric):
         for call in (fabric.all_reduce, fabric.all_gather):
             with pytest.raises(MismatchError, match=f"(?s){message}.*gather"):
                 call(data)
+    with pytest.raises(MismatchError, match=r"fabric.gather\(\).*exact=False"):
+        fabric.all_gather(torch.zeros(1 + odd))
     with pytest.raises(MismatchError, match="reduce_op='max'"):
         fabric.all_reduce(1, reduce_op="max" if odd else "sum")
     assert fabric.all_reduce(1, reduce_op="sum") == fabric.world_size  # and the job can go on

@@ -99,7 +99,8 @@ def _with(scenario, args, kwargs, fabric):
 
 
 def _on_rank(scenario, fabric):
-    return fabric.gather([pickle.dumps(scenario(fabric))])
+    result = pickle.dumps(scenario(fabric))
+    return fabric.strategy.comm.gather([result])  # of every process, tensor partners too
 
 
 def split_blocks(model, mesh, shard=False):
