@@ -14,6 +14,7 @@ from torch.distributed.algorithms import Join, Joinable, JoinHook
 from typing_extensions import override
 
 from fabric._core.precision import Precision
+from fabric._parallel.batch_norm import is_synchronised
 from fabric._parallel.grad_sync import AllReduceGradSync, unsupported_in_join
 from fabric._step.grad_state import GradState
 
@@ -60,6 +61,8 @@ class DistributedModule(nn.Module, Joinable):
             raise unsupported_in_join("divide_by_initial_world_size=False")
         if any(state.companions for state in self._states):
             raise unsupported_in_join("an optimizer that also has parameters outside the set-up model")
+        if any(map(is_synchronised, self.module.modules())):
+            raise unsupported_in_join("batch norm over the global batch, which sync_batchnorm=False turns off")
         self._grad_sync.joinable = self
         return _ReduceZeros(self._grad_sync)
 
