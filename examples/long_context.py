@@ -75,7 +75,6 @@ def main(fabric: Fabric) -> None:
         with torch.no_grad(), fabric.context_parallel(batch) as (tokens, positions, labels):
             right += (model(tokens, positions).argmax(-1) == labels).sum()
             labelled += (labels != IGNORED).sum()
-    # Tensor partners count the same positions twice, in both sums, which leaves the ratio as it is.
     right, labelled = fabric.all_reduce((right, labelled), reduce_op="sum")
     fabric.print(f"held-out accuracy: {right / labelled:.1%}")
 

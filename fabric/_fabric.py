@@ -324,16 +324,27 @@ class Fabric:
         return self._checkpointer_of_all_ranks
 
     @overload
-    def setup(self, module: M, /, *, move_to_device: bool = True) -> M: ...
-    @overload
-    def setup(self, module: M, first: O1, /, *, move_to_device: bool = True) -> tuple[M, O1]: ...
-    @overload
-    def setup(self, module: M, first: O1, second: O2, /, *, move_to_device: bool = True) -> tuple[M, O1, O2]: ...
-    @overload
-    def setup(self, module: M, first: O1, /, *, scheduler: T, move_to_device: bool = True) -> tuple[M, O1, T]: ...
+    def setup(self, module: M, /, *, move_to_device: bool = True, sync_batchnorm: bool = True) -> M: ...
     @overload
     def setup(
-        self, module: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
+        self, module: M, first: O1, /, *, move_to_device: bool = True, sync_batchnorm: bool = True
+    ) -> tuple[M, O1]: ...
+    @overload
+    def setup(
+        self, module: M, first: O1, second: O2, /, *, move_to_device: bool = True, sync_batchnorm: bool = True
+    ) -> tuple[M, O1, O2]: ...
+    @overload
+    def setup(
+        self, module: M, first: O1, /, *, scheduler: T, move_to_device: bool = True, sync_batchnorm: bool = True
+    ) -> tuple[M, O1, T]: ...
+    @overload
+    def setup(
+        self,
+        module: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        sync_batchnorm: bool = True,
     ) -> Any: ...
     def setup(
         self,
@@ -341,6 +352,7 @@ class Fabric:
         *optimizers: Optimizer,
         scheduler: Any = None,
         move_to_device: bool = True,
+        sync_batchnorm: bool = True,
         **unknown: Any,
     ) -> Any:
         """Set up a model and its optimizers. All ranks start from rank 0's weights.
@@ -350,6 +362,8 @@ class Fabric:
             *optimizers: Its optimizers.
             scheduler: Returned as it is: a scheduler needs no set-up.
             move_to_device: Move the model to this rank's device.
+            sync_batchnorm: In training mode, batch norm uses the global batch, so all ranks must run it together. With
+                False, each rank uses its own samples.
             **unknown: Any other argument is an error, which says what to use instead.
 
         Returns:
@@ -367,7 +381,7 @@ class Fabric:
         for optimizer in optimizers:
             self._setup.check_optimizer(optimizer)
         self._setup.check_module(module)
-        model = self._setup.module(module, move_to_device)
+        model = self._setup.module(module, move_to_device, sync_batchnorm)
         is_lightning_module = hasattr(model.module, "_fabric")  # a LightningModule has hooks, and logs through this
         if is_lightning_module and model.module not in self._callbacks:
             self._callbacks.append(model.module)
@@ -379,7 +393,7 @@ class Fabric:
         self.call("on_after_setup", fabric=self, module=model)
         return (model, *rest) if rest else model
 
-    def setup_module(self, module: M, move_to_device: bool = True, **unknown: Any) -> M:
+    def setup_module(self, module: M, move_to_device: bool = True, *, sync_batchnorm: bool = True, **unknown: Any) -> M:
         """Set up a model alone: for inference, or before its optimizer exists.
 
         Example:
@@ -387,7 +401,7 @@ class Fabric:
             teacher = fabric.setup_module(torch.nn.Linear(4, 1))
             ```
         """
-        return self.setup(module, move_to_device=move_to_device, **unknown)
+        return self.setup(module, move_to_device=move_to_device, sync_batchnorm=sync_batchnorm, **unknown)
 
     @overload
     def setup_optimizers(self, first: O1, /) -> O1: ...
@@ -697,8 +711,9 @@ class Fabric:
         The result is also written into each input tensor, unless that requires grad or its dtype cannot hold it.
 
         Args:
-            data: Tensors and numbers. The numbers come back as tensors.
-            group: A torch.distributed process group. By default all ranks.
+            data: Tensors and numbers. The numbers come back as tensors, a Python float in fp64.
+            group: A torch.distributed process group. By default all ranks, of which tensor partners count once in a
+                sum or a product.
             reduce_op: `"sum"`, `"mean"` (`"avg"`), `"min"`, `"max"`, `"product"`, or a `ReduceOp`.
 
         Example:
@@ -741,34 +756,39 @@ class Fabric:
         return self._strategy.all_gather(data, group, sync_grads)
 
     @overload
-    def gather(self, data: Tensor, group: Any = None) -> Tensor: ...
+    def gather(self, data: Tensor, group: Any = None, *, pad_value: float | None = None) -> Tensor: ...
     @overload
-    def gather(self, data: list[T], group: Any = None) -> list[T]: ...
+    def gather(self, data: list[T], group: Any = None, *, pad_value: float | None = None) -> list[T]: ...
     @overload
-    def gather(self, data: Scalar, group: Any = None) -> list[Scalar]: ...
+    def gather(self, data: Scalar, group: Any = None, *, pad_value: float | None = None) -> list[Scalar]: ...
     @overload
-    def gather(self, data: dict[K, Concatenated], group: Any = None) -> dict[K, Concatenated]: ...
+    def gather(
+        self, data: dict[K, Concatenated], group: Any = None, *, pad_value: float | None = None
+    ) -> dict[K, Concatenated]: ...
     @overload
-    def gather(self, data: Tensors, group: Any = None) -> Tensors: ...
+    def gather(self, data: Tensors, group: Any = None, *, pad_value: float | None = None) -> Tensors: ...
     @overload
-    def gather(self, data: object, group: Any = None) -> Any: ...
-    def gather(self, data: Any, group: Any = None) -> Any:
+    def gather(self, data: object, group: Any = None, *, pad_value: float | None = None) -> Any: ...
+    def gather(self, data: Any, group: Any = None, *, pad_value: float | None = None) -> Any:
         """Concatenate the ranks' values in rank order. The result has the same form for any number of ranks.
 
         Tensors are concatenated along axis 0, whose length may differ by rank, and so are lists. Dicts, tuples and
         dataclasses are gathered entry by entry. Any other object becomes a list with one item per rank.
 
+        As with `torch.cat`, gradients flow through it, and the result keeps its inputs' graph. If one rank's loss uses
+        the result, every rank's must.
+
         Args:
             data: This rank's value.
-            group: A torch.distributed process group. By default all ranks. With `fabric.data_group`, each sample comes
-                once, rather than once for each tensor or context partner.
+            group: A torch.distributed process group. By default all ranks, of which tensor partners count once.
+            pad_value: Lets tensors differ in their other axes too, which are padded at the end with this value.
 
         Example:
             ```python
             ids = fabric.gather(torch.arange(3 + fabric.global_rank))  # shape (7,) on two ranks
             ```
         """
-        return self._strategy.comm.for_group(group).gather(data)
+        return self._strategy.gather(data, group, pad_value)
 
     def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
         """A context that rank 0 runs first. The other ranks wait, with no timeout, and then run it too.

@@ -274,6 +274,20 @@ def hook_dicts(module: nn.Module) -> dict[str, OrderedDict[int, Any]]:
     return {name: value for name, value in vars(module).items() if "_hooks" in name and isinstance(value, OrderedDict)}
 
 
+BatchNorm = nn.modules.batchnorm._BatchNorm
+"""The base of all batch-norm layers."""
+
+
+def check_batch_norm_input(layer: BatchNorm, input: Tensor) -> None:
+    """Raise unless the input has the number of dimensions that this kind of layer takes."""
+    layer._check_input_dim(input)
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which in torch 2.9 is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_composable_api_attribute(name: str) -> bool:
     """Whether `fully_shard`, or one of torch's other composable APIs, keeps its state in this attribute of a module."""
     return name.startswith("__composable_api")
@@ -443,6 +457,10 @@ class ReversedDDP(nn.parallel.DistributedDataParallel):
     def _rebuilds_buckets(self) -> bool:
         """With find_unused_parameters, stock DDP keeps its first buckets, which it has reversed itself."""
         return self.static_graph or not self.find_unused_parameters
+
+    @override
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """All that torch does here is to refuse a SyncBatchNorm on the CPU, which set-up makes work there."""
 
     @override
     def _build_params_for_reducer(self) -> tuple[list[Tensor], list[bool]]:

@@ -20,6 +20,7 @@ from fabric._core import seeds
 from fabric._core.precision import Precision
 from fabric._core.shards import is_sharded
 from fabric._core.torch_private import (
+    BatchNorm,
     child_slots,
     is_managed_by_fsdp,
     parameter_slots,
@@ -43,6 +44,7 @@ class Parallelism(Protocol):
     shards_model: bool
     sync_module_states: bool
     offloads_to_cpu: bool
+    replicas_differ: bool
 
     @property
     def comm(self) -> Communicator: ...
@@ -67,7 +69,9 @@ class SetupResult:
     """Each parameter that has no successor, with the name that it had."""
 
 
-def setup_module(strategy: Parallelism, entry: nn.Module, move: bool, earlier: Collection[GradSync]) -> SetupResult:
+def setup_module(
+    strategy: Parallelism, entry: nn.Module, move: bool, earlier: Collection[GradSync], sync_batchnorm: bool = True
+) -> SetupResult:
     """Set up a module, which may be compiled. `earlier` are the modules that were set up before."""
     comm, device, module = strategy.comm, strategy.root_device, uncompiled(entry)
     with comm.call("setup"), _earlier_parts_hidden(module, earlier) as has_hidden_parts, ExitStack() as stack:
@@ -82,6 +86,7 @@ def setup_module(strategy: Parallelism, entry: nn.Module, move: bool, earlier: C
         if strategy.sync_module_states:
             placement.sync_module_states(module, comm)
         needs_init = any(tensor.is_meta for tensor in placement.named_tensors(module).values())
+        set_up_batch_norm(strategy, module, sync_batchnorm)  # first, so that an activation checkpoint goes around it
 
         entry = _replaced(entry, strategy.parallelize(module), "parallelize_fn")
         module = uncompiled(entry)
@@ -100,6 +105,14 @@ def setup_module(strategy: Parallelism, entry: nn.Module, move: bool, earlier: C
         if has_hidden_parts:
             grad_sync.fix_submodules()
         return SetupResult(entry, grad_sync, *before.relink(module))
+
+
+def set_up_batch_norm(strategy: Parallelism, module: nn.Module, sync: bool) -> None:
+    """Have batch norm use the global batch, or this rank's own. A model without any loads no code for that."""
+    if strategy.comm.size > 1 and any(isinstance(part, BatchNorm) for part in module.modules()):
+        from fabric._parallel import batch_norm
+
+        batch_norm.set_up(module, strategy.mesh, sync, strategy.replicas_differ)
 
 
 _SAME_PARAMETERS = (

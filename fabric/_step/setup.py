@@ -15,7 +15,7 @@ from typing_extensions import override
 from fabric._core import shards
 from fabric._core.torch_private import uncompiled
 from fabric._parallel.optim import optimizers_in, parameters_of, state_of
-from fabric._parallel.setup import setup_module
+from fabric._parallel.setup import set_up_batch_norm, setup_module
 from fabric._quantization import optimizer_state
 from fabric._step.engine import GradientEngine, carry_over_hooks
 from fabric._step.fp32_step import replace_parameters
@@ -83,7 +83,7 @@ class Setup:
                 "Set an optimizer up once, and keep using what that call returned."
             )
 
-    def module(self, entry: nn.Module, move: bool) -> FabricModule:
+    def module(self, entry: nn.Module, move: bool, sync_batchnorm: bool) -> FabricModule:
         """Set up a module, or a compiled one."""
         strategy, registry = self._strategy, self.engine.registry
         if isinstance(uncompiled(entry), FabricModule):  # a deep copy of a set-up one
@@ -91,9 +91,10 @@ class Setup:
         module = uncompiled(entry)
         sharded = vars(module).get(_SHARDED)
         if sharded is not None and sharded.record in list(registry.modules):
+            set_up_batch_norm(strategy, module, sync_batchnorm)
             return self._sharded_module_again(entry, sharded)
         outdated = self._forget(module)
-        result = setup_module(strategy, entry, move, registry.module_grad_syncs())
+        result = setup_module(strategy, entry, move, registry.module_grad_syncs(), sync_batchnorm)
         self._successors.update(result.successors)
         for old, new in result.successors.items():
             carry_over_hooks(old, new)

@@ -500,6 +500,23 @@ def test_events_of_offloaded_gradients(fabric):
     assert torch_private.fsdp_reduction_event(root[2]) is None
 
 
+def test_batch_norm_layers():
+    assert all(issubclass(kind, torch_private.BatchNorm) for kind in (nn.SyncBatchNorm, nn.LazyBatchNorm1d))
+    assert not issubclass(nn.InstanceNorm1d, torch_private.BatchNorm)
+    with pytest.raises(ValueError, match="4D"):
+        torch_private.check_batch_norm_input(nn.BatchNorm2d(2), torch.ones(2, 2))
+
+
+def test_exporting_is_told_from_compiling():
+    class Adds(nn.Module):
+        def forward(self, x):
+            return x + torch_private.is_exporting()
+
+    zero = torch.zeros(1)
+    assert torch.compile(Adds(), backend="eager", fullgraph=True)(zero) == 0
+    assert torch.export.export(Adds(), (zero,)).module()(zero) == 1
+
+
 def test_every_name_is_tested_here():
     tested = {node.attr for node in ast.walk(ast.parse(Path(__file__).read_text())) if isinstance(node, ast.Attribute)}
     defined = re.findall(r"^(?:def |class |    def )?([a-zA-Z]\w*)(?:\(| = )", PRIVATE_FILE.read_text(), re.MULTILINE)

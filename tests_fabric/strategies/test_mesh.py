@@ -45,7 +45,7 @@ def _axes(fabric):
     loader = fabric.setup_dataloader(DataLoader(range(9), batch_size=2, shuffle=True), exact=True)
     own = torch.cat(list(loader))
     assert sorted(fabric.gather(own, group=fabric.data_group).tolist()) == list(range(9))
-    assert len(fabric.gather(own)) == 9 * fabric.world_size // fabric.data_world_size
+    assert len(fabric.gather(own)) == 9 * mesh["context"].size()
     assert dist.get_rank(fabric.data_group) == fabric.data_rank
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True))
     return sizes, fabric.data_rank, own.tolist(), fabric.strategy.describe()
