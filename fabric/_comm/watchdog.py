@@ -112,7 +112,8 @@ class CollectiveWatchdog:
 
     def part_of_store(self, prefix: str) -> Store | None:
         """A part of the job's store, if it has one, for notes that need no call. Never block on it."""
-        return None if self._store is None else PrefixStore(prefix, self._store)
+        store = self._root._store
+        return None if store is None else PrefixStore(f"{prefix} {self._group_name}", store)
 
     def agree_on_interrupts(self) -> None:
         """From now on, raise Ctrl-C at the same place on all ranks. Only the main thread gets signals."""

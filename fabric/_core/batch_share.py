@@ -8,6 +8,7 @@ batch of an epoch may not divide evenly, so a set-up loader says here what this 
 import weakref
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 
@@ -46,7 +47,8 @@ class BatchShare:
         Where this rank's gradients have yet to get a factor of its own, they are given it for the sum alone.
         """
         factor = self.own_normalizer if self.is_in_loss else self.value
-        if factor is None:
+        is_part_of_loss = torch.is_grad_enabled() and not self.is_in_loss  # as the inner pass of a gradient penalty is
+        if factor is None or is_part_of_loss:
             return sum_over_ranks(gradient)
         total = sum_over_ranks(gradient * factor)
         return total / factor if self.is_in_loss or factor else total

@@ -23,7 +23,7 @@ from fabric._core.log import logger
 from fabric._core.torch_private import ReversedDDP, child_slots, is_inside_torch_func, parameter_slots
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.kept_gradients import KeptGradients
-from fabric._parallel.unused_parameters import UnusedParameters, make_flags
+from fabric._parallel.unused_parameters import UnusedParameters
 from fabric.errors import UsageError
 
 _NO_OVERLAP = "DDPStrategy(overlap=False)"
@@ -36,10 +36,8 @@ class DDPGradSync(AllReduceGradSync):
         """`options` are arguments of `DistributedDataParallel`."""
         super().__init__(module, comm, broadcast_buffers)
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
-        finds_unused_itself = options.get("find_unused_parameters") or options.get("static_graph")
-        flags = None if finds_unused_itself else make_flags(trained)
-        self._caller = _Caller(module, flags)
-        options = {"gradient_as_bucket_view": True, **options, "init_sync": False, "process_group": comm.process_group}
+        self._caller = _Caller(module)
+        options = {"gradient_as_bucket_view": True, "process_group": comm.process_group, **options, "init_sync": False}
         self._ddp: _DDP | None = _DDP(self._caller, **options)
         if comm.uses_shared_memory and not options.get("skip_all_reduce_unused_params"):
             self._ddp.register_comm_hook((comm, []), _average_after_last_bucket)
@@ -49,7 +47,8 @@ class DDPGradSync(AllReduceGradSync):
         """Whether a forward has run through DDP, so that the next backward pass is to be reduced."""
         self._armed = False
         """Whether DDP's reducer expects a backward pass."""
-        self._unused = None if flags is None else UnusedParameters(module, trained, flags)
+        finds_unused_itself = self._ddp.find_unused_parameters or self._ddp.static_graph
+        self._unused = None if finds_unused_itself else UnusedParameters(module, trained, comm)
         self._bucketed = _Snapshot(module, trained)
         self._kept = KeptGradients(self._bucketed.parameters if options["gradient_as_bucket_view"] else [])
         self._frozen_at_setup = [parameter for parameter in self.parameters if not parameter.requires_grad]
@@ -186,9 +185,8 @@ class _DDP(ReversedDDP):
 class _Caller(nn.Module):
     """Lets any method of a module stand as DDP's forward."""
 
-    def __init__(self, module: nn.Module, flags: nn.Parameter | None) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.flags = flags  # the first parameter, and so in the last bucket
         self.module = module
         self.function: Callable[..., Any] = module.__call__
 

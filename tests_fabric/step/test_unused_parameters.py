@@ -1,13 +1,16 @@
 """Under default DDP a backward pass may miss parameters, on some ranks or on all, as it may in one process."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.comparing import assert_as_plain, batches, mse, set_up
 from tests_fabric.helpers.costs import collectives, host_waits
-from tests_fabric.helpers.harness import JOBS, assert_close, on_ranks, seeded, share, token_batches, weights
+from tests_fabric.helpers.harness import GLOO, JOBS, Job, assert_close, on_ranks, seeded, share, token_batches, weights
 
 
 class GivesNone(torch.autograd.Function):
@@ -65,6 +68,38 @@ def test_parameters_that_steps_and_ranks_leave_out(fabric):
 
     for options in [(False, False), (True, False), (False, True), (True, True)]:
         assert_as_plain(fabric, lambda own, options=options: loop(own, *options))
+
+
+class NormedBranches(Branches):
+    def __init__(self):
+        super().__init__()
+        del self.spare, self.mute
+        with seeded(1):
+            self.stem = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.last = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        """Only the first rank has the first row, and so uses `last`."""
+        hidden, is_first = self.stem(x[:, :4]), x[:, 4:] == 0
+        output = self.trunk(hidden) + sum(branch(hidden) for branch in self.branches)
+        return output + self.last * is_first if is_first.any() else output
+
+
+def _train_normed_branches(fabric):
+    def loop(own):
+        model, optimizer = set_up(own, NormedBranches(), _decaying)
+        rows = torch.arange(12.0)[:, None]
+        for inputs, targets in batches(own):
+            optimizer.zero_grad()
+            own.backward(mse(model(torch.cat([inputs, share(own, [rows])[0] if own is fabric else rows], 1)), targets))
+            optimizer.step()
+        return model
+
+    assert_as_plain(fabric, loop)
+
+
+def test_buckets_that_leave_late_on_one_rank_do_not_meet_the_collectives_of_batch_norm():
+    Job(partial(DDPStrategy, bucket_cap_mb=1e-6), 3, env=GLOO).run(_train_normed_branches)
 
 
 def _bert():
