@@ -45,6 +45,7 @@ class ModuleLoad:
         if not isinstance(saved, Mapping):
             raise source.mismatch(path, f"is a {type(saved).__name__} there, not a module's state dict")
         self._source, self._module = source, module
+        source.strategy.precision.widen_before_load(module, _rounded_by_load(module, saved))
         live = live_state_dict(module)
         found = _with_live_keys(saved, live)
         self._omitted = {key for key in live if without_compile_prefix(key) in omitted}
@@ -204,6 +205,17 @@ class ModuleLoad:
                 _swap_in(tensor, self._values[key].to(tensor.dtype, copy=must_copy))
                 used.add(memory)
                 self._values[key] = tensor.detach()
+
+
+def _rounded_by_load(module: nn.Module, saved: Mapping[Any, Any]) -> list[Tensor]:
+    """The module's 16-bit tensors that are saved in fp32."""
+    if not any(tensor.itemsize == 2 for tensor in (*module.parameters(), *module.buffers())):
+        return []
+    live = live_state_dict(module)
+    in_fp32 = [
+        key for key, value in _with_live_keys(saved, live).items() if getattr(value, "dtype", 0) == torch.float32
+    ]
+    return [live[key] for key in in_fp32 if isinstance(live.get(key), Tensor) and live[key].itemsize == 2]
 
 
 def can_copy(live: Tensor, saved: Any) -> bool:

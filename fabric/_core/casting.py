@@ -5,15 +5,31 @@ caller's dicts, lists and batch objects. `WriteBack` carries its changes over to
 """
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+import re
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fabric._core import torch_private, tree
+from fabric.errors import FabricError, UsageError
 
 _COMMON_TYPES = (dict, list, tuple, int, float, bool, str, type(None))
+_DTYPE_ERROR = re.compile("same d?type|mixed dtype|expected scalar type|Input type|must have the type|weight dtype")
+"""How torch's operators say that an input and a weight differ in dtype."""
+
+
+@contextmanager
+def explaining_dtype_errors(advice: str) -> Iterator[None]:
+    """Add `advice` to an error of torch's about operands of different dtypes."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error, FabricError) or not _DTYPE_ERROR.search(str(error)):
+            raise
+        raise UsageError(f"{error}\n{advice}") from error
 
 
 def cast_tensors(cast: Callable[[Tensor], Tensor], data: Any) -> Any:

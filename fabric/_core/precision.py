@@ -1,24 +1,26 @@
 """A precision: which dtype parameters have, and which one `forward` computes in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core import float8, torch_private
-from fabric._core.casting import cast_tensors
+from fabric._core import float8, weight_dtypes
+from fabric._core.casting import cast_tensors, explaining_dtype_errors
 from fabric._core.config import PRECISIONS, PrecisionName, choose
 from fabric._core.optional import require
-from fabric._core.quantized import is_quantized
+from fabric._core.shards import is_sharded
 from fabric._core.tree import map_tensors
-from fabric.errors import ConfigError
+from fabric.errors import ConfigError, UsageError
 
 _DTYPES = {"32": torch.float32, "64": torch.float64, "16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 _FORWARD_HOOKS = ("convert_input", "convert_output", "forward_context")
+_EXACT_ARGUMENTS = ("timestep", "timesteps", "labels", "input_points", "input_boxes")
+"""The keyword arguments that transformers and diffusers take in fp32, whatever the model's dtype."""
 _UNSUPPORTED_HOOKS = {
     "pre_backward": "Put that code before fabric.backward().",
     "backward": "Put that code around fabric.backward(), which scales the loss itself in fp16.",
@@ -40,18 +42,18 @@ class Precision:
 
     Args:
         precision: A name that `Fabric(precision=...)` accepts. By default the class's, which here is `"32-true"`.
-        cast_inputs: Cast the floating-point inputs of `forward` to the dtype that it computes in. Pass False to keep
-            the bits of time steps or coordinates; autocast still casts what enters a matrix product.
+        cast_inputs: Whether to cast the floating-point inputs of `forward` to the dtype that it computes in. By default
+            a true precision does, and a mixed one leaves that to autocast.
 
     Example:
         ```python
-        fabric = Fabric(plugins=Precision("bf16-mixed", cast_inputs=False))
+        fabric = Fabric(plugins=Precision("bf16-true", cast_inputs=False))
         ```
     """
 
     # These are defaults of the class, so that a subclass need not call this constructor.
     precision: str = "32-true"
-    cast_inputs: bool = True
+    cast_inputs: bool | None = None
     device_type: str | None = None
     """The type of device that `forward` runs on. The Fabric sets it."""
     sets_default_dtype: bool = True
@@ -59,7 +61,7 @@ class Precision:
     shrinks_model: bool = False
     """True if a model may fit on the device only once it is converted, and so must be built on the CPU."""
 
-    def __init__(self, precision: PrecisionName | None = None, *, cast_inputs: bool = True) -> None:
+    def __init__(self, precision: PrecisionName | None = None, *, cast_inputs: bool | None = None) -> None:
         self.precision = choose("precision", self.precision if precision is None else precision, PRECISIONS)
         self.cast_inputs = cast_inputs
         if self.precision == "fp8-mixed":
@@ -77,7 +79,7 @@ class Precision:
 
     @override
     def __repr__(self) -> str:
-        option = "" if self.cast_inputs else ", cast_inputs=False"
+        option = "" if self.cast_inputs is None else f", cast_inputs={self.cast_inputs}"
         return f"{type(self).__name__}(precision={self.precision!r}{option})"
 
     @property
@@ -92,7 +94,7 @@ class Precision:
 
     @property
     def mixed(self) -> bool:
-        """Whether parameters keep their dtype while `forward` runs under autocast."""
+        """Whether trainable weights are fp32, while `forward` runs under autocast."""
         return self.precision.endswith("mixed")
 
     @property
@@ -117,44 +119,105 @@ class Precision:
                 raise ConfigError(f"{type(self).__name__}.{hook} would never be called. Remove it. {fix}")
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        """Called at set-up, before the model is sharded. Gives it the dtype of a true precision, by its own `.to`.
+        """Called at set-up, before the model is sharded. Gives its parameters and buffers their dtypes.
 
-        Quantized weights and their scales keep theirs.
+        A mixed precision makes trainable 16-bit weights fp32. A true one is `module.to(dtype)`, except that a model of
+        transformers or diffusers gets the dtypes of its `from_pretrained(dtype=...)`. Quantized weights keep theirs.
         """
         if self.precision == "fp8-mixed":
             float8.convert_linear_layers(module, self.device_type or "cpu")
-        if self._casts and not self.mixed:
-            # A model that transformers has quantized refuses its own `to`.
-            to: Any = partial(nn.Module.to, module) if any(map(is_quantized, module.parameters())) else module.to
-            with _uncastable_tensors_hidden(module):
-                to(self.dtype)
+        if self.mixed:
+            weight_dtypes.convert_trainable(module)
+        elif self._casts:
+            weight_dtypes.convert_all(module, self.dtype, self._library_dtypes(module))
         return module
 
+    def _library_dtypes(self, module: nn.Module) -> dict[Tensor, torch.dtype]:
+        models = weight_dtypes.library_models(module)
+        if not models:
+            return {}
+        from fabric._core import library_dtypes
+
+        return library_dtypes.other_dtypes(models, self.dtype, self.tensor_init_context)
+
+    def widen_before_load(self, module: nn.Module, rounded: Collection[Tensor]) -> None:
+        """Of the 16-bit tensors that are about to get fp32 values, convert now those that set-up would make fp32."""
+        if not rounded or not self._casts or any(map(is_sharded, rounded)):
+            return
+        if self.mixed:
+            weight_dtypes.widen_for_load(module, rounded)
+        else:
+            dtypes = self._library_dtypes(module)
+            weight_dtypes.convert_tensors(module, {tensor: dtypes[tensor] for tensor in rounded if tensor in dtypes})
+
+    def check_stepped(self, parameters: Iterable[Tensor]) -> None:
+        """Raise if a step in mixed precision would update a 16-bit weight, as one that was frozen at set-up is."""
+        if type(self).convert_module is not Precision.convert_module:  # a subclass chooses the dtypes itself
+            return
+        for parameter in parameters:
+            if (
+                parameter.itemsize == 2
+                and parameter.grad is not None
+                and weight_dtypes.is_trained_in_16_bits(parameter)
+            ):
+                raise UsageError(
+                    f"The optimizer trains a {parameter.dtype} parameter of shape {list(parameter.shape)}, which would "
+                    f"round most updates away. precision={self.precision!r} makes fp32 only what is trainable at "
+                    "set-up. Call .float() before fabric.setup() on the layers that you unfreeze later."
+                )
+
+    @property
+    def _casts_inputs(self) -> bool:
+        return self._casts and (not self.mixed if self.cast_inputs is None else self.cast_inputs)
+
     def convert_input(self, data: Any) -> Any:
-        """Called with `(args, kwargs)` of `forward`. Casts floating-point tensors to the dtype that it computes in."""
-        if not (self._casts and self.cast_inputs):
+        """Called with `(args, kwargs)` of `forward`. A true precision casts floating-point tensors to its dtype."""
+        if not self._casts_inputs:
             return data
         return cast_tensors(lambda tensor: _cast_float(tensor, self.dtype), data)
 
+    def input_converter(self, module: nn.Module) -> Callable[[Any], Any]:
+        """`convert_input`, or what takes its place for a module that has a model of transformers or diffusers in it."""
+        is_default = self.cast_inputs is None and type(self).convert_input is Precision.convert_input
+        if is_default and self._casts_inputs and self.dtype.itemsize == 2 and weight_dtypes.library_models(module):
+            return self._convert_library_input
+        return self.convert_input
+
+    def _convert_library_input(self, data: Any) -> Any:
+        """These libraries take features in the model's dtype, but time steps, labels and coordinates in fp32.
+
+        Features have at least two dimensions. Time steps and labels mostly have one value for each sample.
+        """
+        args, kwargs = data
+        others = {name: value for name, value in kwargs.items() if name not in _EXACT_ARGUMENTS}
+        args, others = cast_tensors(lambda t: _cast_float(t, self.dtype) if t.dim() > 1 else t, (args, others))
+        return args, {**kwargs, **others}
+
     def convert_output(self, data: Any) -> Any:
-        """Called with the output of `forward`. Casts floating-point tensors to torch's default dtype."""
+        """Called with the output of `forward`. Widens floating-point tensors to torch's default dtype."""
         if not self._casts:
             return data
-        dtype = torch.get_default_dtype()
-        return map_tensors(lambda tensor: _cast_float(tensor, dtype), data)
+        return map_tensors(_widened, data)
 
     def convert_method_output(self, data: Any) -> Any:
         """`convert_output` for an unmarked method, which casts only tensors of this precision's own dtype."""
         if not self._casts:
             return data
-        dtype = torch.get_default_dtype()
-        return map_tensors(lambda tensor: _cast_float(tensor, dtype) if tensor.dtype == self.dtype else tensor, data)
+        return map_tensors(lambda tensor: _widened(tensor) if tensor.dtype == self.dtype else tensor, data)
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        """The context that `forward` runs in, and that `fabric.autocast()` returns."""
+        """The context that `forward` runs in, and that `fabric.autocast()` returns.
+
+        A true precision changes nothing here: torch's default dtype is the whole process's, and other threads use it.
+        """
         if self.mixed:
             return torch.autocast(self.device_type or "cpu", self.dtype)
-        return self.tensor_init_context()
+        if not self._casts or torch.compiler.is_compiling():
+            return nullcontext()
+        return explaining_dtype_errors(
+            f"Under precision={self.precision!r} the weights are {self.dtype}, but the tensors that forward makes have "
+            "torch's default dtype. Give them that of the weights, as in torch.zeros(..., dtype=x.dtype)."
+        )
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         """The context of `fabric.init_tensor()`, in which new tensors get the dtype of a true precision."""
@@ -174,23 +237,9 @@ def _cast_float(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-@contextmanager
-def _uncastable_tensors_hidden(module: nn.Module) -> Iterator[None]:
-    """`Module.to(dtype)` would drop the imaginary part of complex tensors, and unpack or corrupt quantized ones."""
-    hidden = [
-        (slots, name, tensor)
-        for owner in module.modules()
-        for slots in (torch_private.parameter_slots(owner), torch_private.buffer_slots(owner))
-        for name, tensor in slots.items()
-        if tensor is not None and (tensor.is_complex() or is_quantized(tensor))
-    ]
-    for slots, name, _ in hidden:
-        slots[name] = None
-    try:
-        yield
-    finally:
-        for slots, name, tensor in hidden:
-            slots[name] = tensor
+def _widened(tensor: Tensor) -> Tensor:
+    dtype = torch.get_default_dtype()
+    return _cast_float(tensor, dtype) if tensor.dtype.itemsize < dtype.itemsize else tensor
 
 
 @contextmanager

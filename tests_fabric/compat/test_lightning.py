@@ -27,6 +27,7 @@ gloo_threads.wait_until_idle()
 DIFFERENCES = {
     "precisions": {
         "16-mixed": ("torch.bfloat16", "torch.float16"),
+        "64-true output": ("torch.float32", "torch.float64"),
         "marked method": ("torch.float32", "torch.bfloat16"),
     },
     "collectives": {

@@ -42,7 +42,10 @@ for precision in ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed"):
     with fabric.autocast():
         product = x @ x.T
     facts = [fabric.strategy.precision.precision, str(model.device), isinstance(optimizers[0], torch.optim.SGD)]
-    result[precision] = [model(x), model.computed_in, dict(model.module.state_dict()), product, facts]
+    output = model(x)["out"]
+    if precision == "64-true":
+        result["64-true output"], output = str(output.dtype), output.float()
+    result[precision] = [output, model.computed_in, dict(model.module.state_dict()), product, facts]
     if precision == "bf16-mixed":
         model.score(x)
         result["marked method"] = model.computed_in
