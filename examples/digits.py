@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from tqdm import trange
 
 from fabric import Fabric
-from fabric.strategies import FSDPStrategy
 
 EPOCHS = int(os.environ.get("EPOCHS", 20))
 
@@ -62,9 +61,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", default="runs/digits.ckpt", help="the checkpoint: a file, or under FSDP a folder")
     parser.add_argument("--fsdp-bf16", action="store_true", help="shard with FSDP, and gather the weights in bf16")
     args = parser.parse_args()
-    if args.fsdp_bf16:
-        strategy = FSDPStrategy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-        fabric = Fabric(strategy=strategy, precision="bf16-mixed")
-    else:
-        fabric = Fabric()  # `fabric run` chooses the strategy and the precision
+    # Where the script does not, `fabric run` chooses the strategy and the precision.
+    fabric = Fabric(strategy="fsdp", precision="bf16-mixed") if args.fsdp_bf16 else Fabric()
     fabric.launch(main, args.out)

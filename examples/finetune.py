@@ -28,7 +28,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from fabric import Fabric
 from fabric.plugins import BitsandbytesPrecision
-from fabric.strategies import FSDPStrategy
 
 IGNORED = -100
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -176,8 +175,7 @@ if __name__ == "__main__":
     if args.nf4:
         fabric = Fabric(plugins=BitsandbytesPrecision("nf4-dq", dtype=torch.float32, ignore_modules={"lm_head"}))
     elif args.fsdp_bf16:
-        strategy = FSDPStrategy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-        fabric = Fabric(strategy=strategy, precision="bf16-mixed")
+        fabric = Fabric(strategy="fsdp", precision="bf16-mixed")
     else:
         fabric = Fabric()  # `fabric run` chooses the strategy and the precision
     fabric.launch(main, args)

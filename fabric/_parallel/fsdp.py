@@ -25,11 +25,11 @@ from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
 from fabric._core import graphs, shards, torch_private, tree
-from fabric._core.callsite import warn
+from fabric._core.casting import explaining_dtype_errors
+from fabric._core.log import logger
 from fabric._parallel.fsdp_checks import DataAssignments, TensorParallelPasses, check_not_replaced
 from fabric._parallel.fsdp_unit import Activity, Unit
 from fabric._parallel.mixed_operands import MIXED_OPERANDS_ERROR, MixedOperands
-from fabric._parallel.weight_casts import RecomputedWeightCasts
 from fabric.errors import UsageError
 
 _METHOD = "_fabric_call_gathered"
@@ -37,6 +37,10 @@ _SAME_UNITS = (
     "FSDP gathers each block from all ranks, so all must run the same blocks in the same order. Choose an "
     "auto_wrap_policy whose blocks every rank runs, such as the layer that holds the experts, or use "
     "DDPStrategy(overlap=False)."
+)
+_GATHERED_IN_16_BITS = (
+    "FSDP gathers weights in 16 bits, and autocast does not cover this use of one. Cast the weight where it is used, "
+    "as in weight.float(), or gather all of them in fp32 with FSDPStrategy(param_dtype=torch.float32)."
 )
 
 
@@ -62,6 +66,8 @@ class FSDPRuntime:
         self._left_gathered: list[Unit] = []
         """The units that a forward since the last step has left gathered, so that a loss may use their weights."""
         self._units_run: list[str] = []
+        self._gathers_in_16_bits = any(unit.gathers_in_16_bits for unit in self._units)
+        self._has_held_weights = False
         self._holds_weights = False
         """Whether all units stay gathered for the backward pass under way."""
         self._placeholders: dict[Any, tuple[Tensor, int]] = {}
@@ -120,11 +126,8 @@ class FSDPRuntime:
             # FSDP keeps the buffers that it makes at a unit's first forward, and could not train on inference tensors.
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.no_grad())
-        device_type = self._comm.device.type
-        if self._units and torch.is_autocast_enabled(device_type):
-            dtype = torch.get_autocast_dtype(device_type)
-            if any(unit.is_cast_to(dtype) for unit in self._units):
-                stack.enter_context(RecomputedWeightCasts(self._activity.gathered, device_type))
+        if self._gathers_in_16_bits:
+            stack.enter_context(explaining_dtype_errors(_GATHERED_IN_16_BITS))
         return stack
 
     def _any_trained(self) -> bool:
@@ -212,12 +215,12 @@ class FSDPRuntime:
 
     def _hold_weights(self) -> None:
         """The graph of a gradient runs through the units in no order that FSDP knows, and needs their weights."""
-        if len(self._units) > 1:
-            warn(
+        if len(self._units) > 1 and not self._has_held_weights and self._comm.rank == 0:
+            logger.info(
                 "This loss is built on a gradient (create_graph=True), so FSDP gathers the whole model for its "
                 "backward pass. If that does not fit in memory, use strategy='ddp_sharded' and a smaller model."
             )
-        self._holds_weights = True
+        self._holds_weights = self._has_held_weights = True
         for unit in self._units:
             unit.module.set_reshard_after_backward(False, recurse=False)
             unit.module.unshard()
@@ -288,11 +291,18 @@ class FSDPRuntime:
         return {record.sharded_param: grads for record, grads in self._held_back().items()}
 
     def _add_placeholders(self) -> None:
-        """`zero_grad()` cannot reach FSDP's own gradients, so give it something to clear in their place."""
+        """`zero_grad()` cannot reach FSDP's own gradients, so give it something to clear in their place.
+
+        A placeholder's zeros are negative. They add nothing to a gradient, and stay negative if they are scaled or
+        clamped, so that only clearing leaves no bit set.
+        """
         for record in self._held_back():
             parameter = record.sharded_param
             if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = torch.full_like(parameter, -0.0)
+            elif record not in self._placeholders:
+                values = shards.to_local(parameter.grad).data
+                values.masked_fill_(values == 0, -0.0)
             self._placeholders[record] = parameter.grad, torch_private.version(parameter.grad)
 
     def _drop_cleared_grads(self) -> None:
@@ -300,10 +310,10 @@ class FSDPRuntime:
             grad = record.sharded_param.grad
             if grad is placeholder and torch_private.version(placeholder) == version:
                 continue
-            if grad is not None:
-                warn(
-                    "`.grad` was changed while accumulate_unsharded held the gradients back, and any change counts as "
-                    "clearing them. Edit gradients after the last micro-batch, and clear them with set_to_none=True."
+            if grad is not None and _has_any_bit_set(shards.to_local(grad)):
+                raise UsageError(
+                    "`.grad` was changed while accumulate_unsharded held the gradients back, and the change cannot "
+                    "reach them. Edit gradients after the last micro-batch, or leave out accumulate_unsharded."
                 )
             torch_private.fsdp_drop_unreduced_grads(record)
             del self._placeholders[record]
@@ -331,6 +341,10 @@ class FSDPRuntime:
         """Keep FSDP from taking over the units of another set-up model that this one contains."""
         if self._units and self._units[0].module is self._module:
             torch_private.fsdp_find_units_now(self._module)
+
+
+def _has_any_bit_set(values: Tensor) -> bool:
+    return bool(((values != 0) | values.signbit()).any())
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

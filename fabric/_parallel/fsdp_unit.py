@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from fabric._comm.communicator import Communicator
 from fabric._core import graphs, torch_private, tree
 from fabric._core.casting import WriteBack
+from fabric._core.weight_dtypes import HALF_DTYPES
+from fabric._parallel import fp32_layers
 from fabric._parallel.fsdp_edits import GatheredEdits
+from fabric.errors import UsageError
 
 
 @dataclass
@@ -63,6 +66,9 @@ class Unit:
         """`on_forward` is called with `name` before the unit is gathered for a forward."""
         self.name, self.module, self.records = name, module, torch_private.fsdp_parameters(module)
         self.is_offloaded = any(record.offload_to_cpu and record.device.type != "cpu" for record in self.records)
+        self.gathers_in_16_bits = any(record.mp_policy.param_dtype in HALF_DTYPES for record in self.records)
+        self._frozen = list(self.records)
+        """The parameters that have been frozen in every forward so far."""
         self.before_reduction: Callable[[Tensor], None] | None = None
         """Called with one of the parameters, in place of a gradient hook on each."""
         self._activity, self._on_forward = activity, on_forward
@@ -82,6 +88,8 @@ class Unit:
                 record.sharded_param.register_hook(_DirectGradient(module, record.sharded_param.placements))
         for layer in _own_layers(module):
             layer.register_forward_hook(self._after_layer)
+        if self.gathers_in_16_bits:
+            fp32_layers.add_hooks(module, _own_layers(module))
 
     def has_been_gathered(self) -> bool:
         """Whether FSDP has made the buffers that it gathers this unit into."""
@@ -90,10 +98,6 @@ class Unit:
     def is_gathered(self) -> bool:
         """Whether the module holds full copies of its parameters in place of the shards."""
         return torch_private.fsdp_is_gathered(self.module)
-
-    def is_cast_to(self, dtype: torch.dtype) -> bool:
-        """Whether autocast would have to cast a weight, since it is not gathered in that dtype."""
-        return any((r.mp_policy.param_dtype or r.sharded_param.dtype) != dtype for r in self.records)
 
     # Forward
 
@@ -110,10 +114,24 @@ class Unit:
         self._activity.comm.timeline.end()
         self._activity.gathered.update(map(torch_private.fsdp_gathered, self.records))  # type: ignore[arg-type]
         self._pass_hooks_on()
+        self._follow_unfreezing()
         # FSDP has copied the dicts and lists among the arguments, to put its hook on the tensors in them.
         self._arguments[-1] = WriteBack(self._arguments[-1], (args, kwargs))
         for tensor in graphs.differentiable((args, kwargs))[:1]:
             self._hook_reduction(tensor.grad_fn)
+
+    def _follow_unfreezing(self) -> None:
+        """FSDP takes the dtypes of a unit's gradients from the parameters that train in its first forward."""
+        if not any(record.sharded_param.requires_grad for record in self._frozen):
+            return
+        self._frozen = [record for record in self._frozen if not record.sharded_param.requires_grad]
+        dtypes = {record.sharded_param.dtype for record in self.records if record.sharded_param.requires_grad}
+        if len(dtypes) > 1:
+            raise UsageError(
+                f"The block {self.name!r} now trains parameters of {' and '.join(sorted(map(str, dtypes)))}, but FSDP "
+                "needs one dtype. Call .float() before fabric.setup() on the layers that you unfreeze later."
+            )
+        torch_private.fsdp_renew_dtypes(self.module)
 
     def _hook_reduction(self, node: Any) -> None:
         """`node` is the one of the graph in which FSDP reduces this unit's gradients."""
@@ -182,6 +200,7 @@ class Unit:
                 gathered.grad = torch.zeros_like(gathered)
                 if record.sharded_param.grad is None:
                     self._filled.add(index)
+        torch_private.fsdp_match_accumulated_dtype(self.records)
 
     def take_unused(self) -> set[int]:
         """The indices of the parameters whose gradient on this rank is nothing but the zeros that were filled in."""

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
 
 from fabric._core.config import choose
 from fabric._core.shards import is_sharded
+from fabric._core.weight_dtypes import HALF_DTYPES
 from fabric._parallel import wrap_policy
 from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import GradSync
@@ -52,9 +54,9 @@ class FSDPStrategy(Strategy):
         sharding_strategy: `"FULL_SHARD"`; `"SHARD_GRAD_OP"`, which keeps parameters gathered from forward to
             backward; `"HYBRID_SHARD"`, which shards within groups and replicates across them; or `"NO_SHARD"`.
         device_mesh: For `"HYBRID_SHARD"`, (replicas, shards) or a `DeviceMesh`. By default (machines, devices).
-        param_dtype: The dtype that parameters are gathered and computed in. The shards keep their own. With the 16-bit
-            dtype of a mixed precision, half as many bytes are sent.
-        reduce_dtype: The dtype that gradients are reduced in. By default `param_dtype`.
+        param_dtype: The dtype that parameters are gathered and computed in. The shards keep their own. By default the
+            16-bit dtype of a mixed precision, and otherwise each parameter's own.
+        reduce_dtype: The dtype that gradients are reduced in. By default fp32, or fp64 for parameters that have it.
         cpu_offload: Keep the shards, and step them, on the CPU.
         state_dict_type: `"sharded"` saves a folder, and `"full"` one file.
         accumulate_unsharded: Have `no_backward_sync` skip the reduction, at the cost of whole gradients on every rank.
@@ -65,7 +67,7 @@ class FSDPStrategy(Strategy):
 
     Example:
         ```python
-        strategy = FSDPStrategy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        strategy = FSDPStrategy(activation_checkpointing_policy={torch.nn.TransformerEncoderLayer})
         fabric = Fabric(strategy=strategy, precision="bf16-mixed")
         ```
     """
@@ -169,13 +171,10 @@ class FSDPStrategy(Strategy):
         self, module: nn.Module, mesh: DeviceMesh, before_each: Callable[[nn.Module], None] | None = None
     ) -> None:
         """Apply `fully_shard` to each block, and then to what is left of the module."""
-        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
         split_for_fsdp(module, self.root_device)
         options: dict[str, Any] = {"mesh": mesh}
-        options["mp_policy"] = MixedPrecisionPolicy(
-            self.param_dtype, self.reduce_dtype, cast_forward_inputs=self.precision.cast_inputs
-        )
         if self.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.accelerator.pins_memory)
         if self.sharding_strategy in ("SHARD_GRAD_OP", "NO_SHARD"):
@@ -185,13 +184,31 @@ class FSDPStrategy(Strategy):
         for block in (*wrap_policy.blocks_to_shard(module, self._wrap_policy), module):
             if before_each is not None:
                 before_each(block)
-            replicated |= _unshardable([parameter for parameter in block.parameters() if parameter not in done])
+            own = [parameter for parameter in block.parameters() if parameter not in done]
+            replicated |= _unshardable(own)
             for parameter in replicated:
                 if not parameter.is_meta and not is_sharded(parameter):
                     parameter.data = parameter.data.to(self.root_device)
+            options["mp_policy"] = self._dtype_policy(block, set(own) - replicated)
             # This also moves the block, so that the device never holds the whole model.
             fully_shard(block, ignored_params=replicated, **options)
             done.update(block.parameters())
+
+    def _dtype_policy(self, block: nn.Module, parameters: set[nn.Parameter]) -> Any:
+        """The `MixedPrecisionPolicy` for a block that is about to be sharded, and has these parameters to itself."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        precision, param_dtype, reduce_dtype = self.precision, self.param_dtype, self.reduce_dtype
+        if precision.mixed and param_dtype is None and _can_gather_in_16_bits(block, parameters):
+            param_dtype = precision.dtype
+        elif not precision.mixed and precision.precision != "32-true":
+            param_dtype = None  # the weights have their dtype, or are in fp32 on purpose
+        gathered = {param_dtype or parameter.dtype for parameter in parameters}
+        if reduce_dtype is None and torch.float64 not in gathered and not gathered.isdisjoint(HALF_DTYPES):
+            reduce_dtype = torch.float32
+        # Under autocast a block's inputs stay as they are. Without it, they must match the gathered weights.
+        casts_inputs = not precision.mixed and precision.cast_inputs is not False
+        return MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=casts_inputs)
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
@@ -218,6 +235,22 @@ def _float_dtype(name: str, value: Any) -> torch.dtype | None:
     if value is not None and not (isinstance(value, torch.dtype) and value.is_floating_point):
         raise ConfigError(f"{name}={value!r} is not valid. Give a floating-point dtype, such as torch.bfloat16.")
     return value
+
+
+def _can_gather_in_16_bits(block: nn.Module, parameters: set[nn.Parameter]) -> bool:
+    """False if one of the parameters is of a kind that autocast would never cast."""
+    if any(parameter.dtype == torch.float64 for parameter in parameters):
+        return False
+    if torch.__version__ < "2.13" and not all(parameter.is_floating_point() for parameter in parameters):
+        return False  # FSDP would cast integers too
+    return not any(_has_spectral_norm(layer) and parameters & set(layer.parameters()) for layer in block.modules())
+
+
+def _has_spectral_norm(layer: Any) -> bool:
+    """In either of torch's forms, it multiplies the weight with fp32 buffers before the layer runs."""
+    if parametrize.is_parametrized(layer):
+        return next(layer.parametrizations.buffers(), None) is not None
+    return hasattr(layer, "weight_u")
 
 
 def _unshardable(parameters: list[nn.Parameter]) -> set[nn.Parameter]:

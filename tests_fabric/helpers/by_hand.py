@@ -53,26 +53,15 @@ class Setting:
     strategy: str
     precision: str = "32-true"
     checkpointing: bool = False
-    in_16_bits: bool = False
-    """Whether FSDP gathers and reduces in the precision's own dtype."""
     ranks: int = 2
 
     def __str__(self):
         words = [self.strategy, self.precision, f"{self.ranks} GPUs"]
-        words += ["`param_dtype`"] if self.in_16_bits else []
         return ", ".join(words + (["activation checkpointing"] if self.checkpointing else []))
-
-    @property
-    def param_dtype(self):
-        return DTYPES[self.precision] if self.in_16_bits else None
 
     def measure(self):
         """For each rank, the `Costs` by hand and through fabric."""
-        strategies = {
-            "ddp": DDPStrategy,
-            "zero": ZeROStrategy,
-            "fsdp": partial(FSDPStrategy, param_dtype=self.param_dtype),
-        }
+        strategies = {"ddp": DDPStrategy, "zero": ZeROStrategy, "fsdp": FSDPStrategy}
         return Job(strategies[self.strategy], self.ranks, "cuda").run(_both, self, precision=self.precision)
 
 
@@ -82,10 +71,8 @@ SETTINGS = [
     Setting("zero", "bf16-mixed", ranks=3),
     Setting("zero", "16-mixed", checkpointing=True),
     Setting("fsdp", ranks=3),
-    Setting("fsdp", "bf16-mixed"),
+    Setting("fsdp", "bf16-mixed", ranks=3),
     Setting("fsdp", "16-mixed", checkpointing=True),
-    Setting("fsdp", "bf16-mixed", in_16_bits=True, ranks=3),
-    Setting("fsdp", "16-mixed", in_16_bits=True, checkpointing=True),
 ]
 
 
@@ -126,8 +113,9 @@ def _through_fabric(fabric, setting, tokens):
 def _by_hand(fabric, setting, tokens):
     model, dtype = _model(setting), DTYPES[setting.precision]
     if setting.strategy == "fsdp":
+        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)  # as in torchtitan
         for module in (*model.layers, model):
-            fully_shard(module, mesh=fabric.strategy.device_mesh, mp_policy=MixedPrecisionPolicy(setting.param_dtype))
+            fully_shard(module, mesh=fabric.strategy.device_mesh, mp_policy=policy)
     else:
         model = nn.parallel.DistributedDataParallel(model.to(fabric.device), gradient_as_bucket_view=True)
     if setting.strategy == "zero":

@@ -13,7 +13,7 @@ from fabric.errors import UsageError
 from fabric.strategies import DDPStrategy, FSDPStrategy, ZeROStrategy
 from tests_fabric.helpers import by_hand, mesh_by_hand
 from tests_fabric.helpers.costs import collectives, host_waits
-from tests_fabric.helpers.harness import GLOO, Job, assert_same, on_ranks, weights, whole
+from tests_fabric.helpers.harness import GLOO, Job, on_ranks, weights, whole
 
 ON_CPU_AND_GPUS = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
@@ -108,7 +108,7 @@ class _Mixer(nn.Module):
 
 def _mixed_precision_step(fabric):
     torch.manual_seed(0)
-    model = nn.Sequential(*(_Mixer() for _ in range(6)))
+    model = nn.Sequential(*(_Mixer() for _ in range(6))).to(fabric.strategy.precision.dtype).float()  # as gathered
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=1e-3))
     data = torch.ones(3, 32, device=fabric.device)
     with _Casts() as training:
@@ -117,7 +117,7 @@ def _mixed_precision_step(fabric):
         model(data)
     optimizer.step()
     assert not optimizer.step_was_skipped
-    return training.most, evaluation.most, weights(model)
+    return training.most, evaluation.most, [whole(p.grad) for p in model.parameters() if p.requires_grad]
 
 
 @ON_CPU_AND_GPUS
@@ -128,7 +128,10 @@ def test_fsdp_holds_one_blocks_16_bit_weights_and_computes_as_ddp_does(device, p
         for strategy in (DDPStrategy, FSDPStrategy)
     )
     assert ddp[0] >= 18 and fsdp[0] <= 3 and fsdp[1] <= 3
-    assert_same(fsdp[2], ddp[2])
+    limits = torch.finfo(by_hand.DTYPES[precision])
+    smallest = limits.tiny * limits.eps / 2**16  # that fp16 holds under the loss scale
+    for found, expected in zip(fsdp[2], ddp[2], strict=True):  # FSDP rounds the gradient of the fp32 layer too, once
+        torch.testing.assert_close(found, expected, rtol=limits.eps, atol=smallest)
 
 
 def _traffic(fabric):
@@ -140,13 +143,13 @@ def _traffic(fabric):
 
 
 @pytest.mark.cuda
-def test_param_dtype_and_reduce_dtype_each_halve_their_traffic():
+def test_fsdp_gathers_in_16_bits_and_reduces_in_fp32():
     def traffic(**options):
         return Job(partial(FSDPStrategy, **options), 2, "cuda").run(_traffic, precision="bf16-mixed")[0]
 
-    gathered, reduced = traffic().values()
-    assert list(traffic(param_dtype=torch.bfloat16).values()) == [gathered / 2, reduced / 2]
-    assert list(traffic(param_dtype=torch.bfloat16, reduce_dtype=torch.float32).values()) == [gathered / 2, reduced]
+    gathered, reduced = traffic(param_dtype=torch.float32).values()
+    assert list(traffic().values()) == [gathered / 2, reduced]
+    assert list(traffic(reduce_dtype=torch.bfloat16).values()) == [gathered / 2, reduced / 2]
 
 
 def _offload_waits(fabric):
