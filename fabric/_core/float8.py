@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from fabric._core.callsite import warn
 from fabric._core.layers import change_class
+from fabric._core.log import logger
 from fabric._core.quantized import is_wrapper
 from fabric.errors import ConfigError
 
@@ -27,7 +27,7 @@ def convert_linear_layers(module: nn.Module, device_type: str) -> None:
             if not any(size % _MULTIPLE for size in sizes):
                 change_class(layer, Float8Linear(*sizes, config=config, device="meta"))
     if not any(isinstance(layer, Float8Linear) for layer in module.modules()):
-        warn(
+        logger.info(
             f"{type(module).__name__} has no nn.Linear whose sizes are multiples of {_MULTIPLE}, so under "
             "precision='fp8-mixed' all of it runs as under 'bf16-mixed'."
         )

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fabric._core import graphs, shards, torch_private
-from fabric._core.callsite import warn
 from fabric.errors import UsageError
 
 
@@ -53,9 +52,9 @@ class DataAssignments:
                     f"{self._names[parameter]!r} is sharded, so it cannot be resized through `.data`. Replace the "
                     "whole layer, or use strategy='ddp_sharded'."
                 )
-            warn(  # not an error, since `parameter.data -= step` looks the same, and is right
-                "A sharded parameter's `.data` was assigned to. torch drops the values of `p.data = new`, and keeps "
-                "only changes in place, such as `p.data -= step`. Write p.data.copy_(new), or p.data.sub_(step)."
+            raise UsageError(  # `parameter.data -= step` would be right, but nothing tells it from the other
+                f"{self._names[parameter]!r} is sharded, and torch drops the values that are assigned to its `.data`. "
+                "Write p.data.copy_(new) for `p.data = new`, and p.data.sub_(step) for `p.data -= step`."
             )
 
 

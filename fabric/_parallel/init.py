@@ -24,7 +24,6 @@ from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
 from fabric._core import quantized, shards, torch_private, tree
-from fabric._core.callsite import warn
 from fabric._core.flat import as_bytes
 from fabric._core.torch_private import buffer_slots, parameter_slots, without_wrapper_names
 from fabric._parallel import deferred, dtensor_random, full_weights
@@ -34,7 +33,7 @@ from fabric._parallel.placement import Slot, keep_tied, named_tensors
 from fabric._parallel.replay import UNINITIALIZED_BYTE
 from fabric._quantization import empty
 from fabric._quantization.empty import EmptyWeights
-from fabric.errors import FabricError, UsageError
+from fabric.errors import ConfigError, FabricError, UsageError
 
 _BUCKET_BYTES = 2**18
 
@@ -93,11 +92,10 @@ class InitialValues:
     def _check_unchanged(self) -> None:
         for name, source in self._by_name.items():
             if torch_private.version(self._stand_ins[source]) and deferred.describe(source).is_written:
-                warn(
+                raise ConfigError(
                     f"parallelize_fn has changed {name!r} in place, which has no effect: a model that was built empty "
                     "has no values yet. Make the change before fabric.setup(), or after it."
                 )
-                return
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[str, Slot]]:

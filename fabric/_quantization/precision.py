@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from fabric._core.callsite import warn
 from fabric._core.config import PrecisionName, choose
 from fabric._core.layers import change_class
 from fabric._core.optional import require
@@ -62,6 +61,8 @@ class BitsandbytesPrecision(Precision):
         require("bitsandbytes", "BitsandbytesPrecision")
         super().__init__(_TRUE_PRECISIONS[dtype])
         self.ignore_modules = set(ignore_modules or ())
+        self._matched: set[str] = set()
+        """Those of `ignore_modules` that a model has had. Another model of the same job may lack them."""
 
     @override
     def __eq__(self, other: object) -> bool:
@@ -85,8 +86,8 @@ class BitsandbytesPrecision(Precision):
         for layer in self._layers_to_quantize(module):
             self._convert_linear(layer)
         if not any(is_bitsandbytes(layer, "Linear4bit", "Linear8bitLt") for layer in module.modules()):
-            warn(
-                f"{self!r} has quantized no layer of {type(module).__name__}. It takes only a plain nn.Linear that is "
+            raise ConfigError(
+                f"{self!r} can quantize no layer of {type(module).__name__}. It takes only a plain nn.Linear that is "
                 "not tied or ignored. For others, such as GPT-2's Conv1D, use transformers' quantization_config."
             )
         return module
@@ -115,8 +116,12 @@ class BitsandbytesPrecision(Precision):
         ignored: set[nn.Module] = set()
         for prefix in sorted(self.ignore_modules):
             matches = {layer for name, layer in named if name.startswith(prefix)}
-            if not matches:
-                warn(f"ignore_modules has {prefix!r}, but no name in {type(module).__name__} begins with that.")
+            if not matches and prefix not in self._matched:
+                raise ConfigError(
+                    f"ignore_modules has {prefix!r}, but no name in {type(module).__name__} begins with that. Correct "
+                    "or remove it. If it is meant for another model, set that one up first."
+                )
+            self._matched.add(prefix)
             ignored |= matches
         return ignored
 

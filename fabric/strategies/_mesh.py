@@ -9,7 +9,7 @@ from torch import nn
 from typing_extensions import override
 
 from fabric._core import mesh_sizes
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
@@ -76,7 +76,7 @@ class MeshStrategy(FSDPStrategy):
         super().check_settings()
         tensor, per_machine = self.sizes["tensor"], self.ranks.local_size
         if per_machine % tensor and self.is_global_zero:
-            warn(
+            logger.info(
                 f"tensor={tensor} does not divide the {per_machine} rank(s) of a machine, so every layer will wait "
                 "for the network. Choose a size that does, and use `shard` across machines."
             )

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric.errors import UsageError
+from fabric.errors import ConfigError, UsageError
 from fabric.plugins import BitsandbytesPrecision
 from tests_fabric.helpers.hugging_face import lora, peft, tiny_llama, transformers
 from tests_fabric.quantization.models import bnb
@@ -38,11 +38,10 @@ def test_a_frozen_adapter():
     assert len(quantized) == 14 and not any("lora_" in name for name in quantized)
 
 
-def test_an_adapter_whose_base_has_no_linear_layer_trains_and_a_warning_says_that_nothing_is_quantized():
+def test_an_adapter_whose_base_has_no_linear_layer_is_refused():
     base = transformers.GPT2Model(transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2))
-    with pytest.warns(UserWarning, match="has quantized no layer of PeftModel"):
-        model, quantized = set_up(peft.get_peft_model(base, peft.LoraConfig(target_modules=["c_attn"])))
-    assert not quantized and sum(parameter.requires_grad for parameter in model.parameters()) == 2
+    with pytest.raises(ConfigError, match="can quantize no layer of PeftModel"):
+        set_up(peft.get_peft_model(base, peft.LoraConfig(target_modules=["c_attn"])))
 
 
 def test_any_other_such_layer_raises():

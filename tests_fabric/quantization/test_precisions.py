@@ -53,8 +53,11 @@ def test_which_layers_are_quantized():
     model = nn.ModuleDict(layers | {"embed": nn.Embedding(64, 64), "attention": nn.MultiheadAttention(64, 2)})
     model.tied.weight = model.embed.weight
     fabric = Fabric(accelerator="cpu", plugins=BitsandbytesPrecision("nf4", ignore_modules={"head", "typo"}))
-    with pytest.warns(UserWarning, match="ignore_modules has 'typo'"):
-        model = fabric.setup(model)
+    with pytest.raises(ConfigError, match="ignore_modules has 'typo'"):
+        fabric.setup(model)
+    fabric = Fabric(accelerator="cpu", plugins=BitsandbytesPrecision("nf4", ignore_modules={"head"}))
+    model = fabric.setup(model)
+    assert isinstance(fabric.setup(nn.Sequential(nn.Linear(64, 64)))[0], bnb.nn.Linear4bit)  # it need not have a head
     assert [name for name, layer in model.named_modules() if isinstance(layer, bnb.nn.Linear4bit)] == ["body"]
     assert (model.body.weight.dtype, model.body.weight.quant_state.absmax.dtype) == (torch.uint8, torch.float32)
     assert model.head.weight.dtype == model.body.bias.dtype == torch.bfloat16
@@ -180,7 +183,7 @@ def test_a_missing_library_gives_the_install_line():
             Fabric(accelerator="cpu", precision="fp8-mixed")
 
 
-def test_fp8_is_torchaos_layers_under_bf16_autocast():
+def test_fp8_is_torchaos_layers_under_bf16_autocast(caplog):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     fabric = Fabric(accelerator="cpu", precision="fp8-mixed")
@@ -191,12 +194,12 @@ def test_fp8_is_torchaos_layers_under_bf16_autocast():
     x = batch(0)[0]
     fabric.backward(model(x).sum())
     with torch.autocast("cpu", torch.bfloat16):
-        expected = plain(x.bfloat16()).float()
+        expected = plain(x).float()
     expected.sum().backward()
     assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
     assert not torch.equal(output(model), output(Fabric(accelerator="cpu", precision="bf16").setup(float_model())))
-    with pytest.warns(UserWarning, match="multiples of 16"):
-        fabric.setup(nn.Linear(10, 16))
+    fabric.setup(nn.Linear(10, 16))
+    assert "multiples of 16" in caplog.text
 
 
 @pytest.mark.slow

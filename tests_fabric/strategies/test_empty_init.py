@@ -215,8 +215,8 @@ def test_a_layer_built_on_the_device_takes_no_memory_there(fabric):
 def _rearranging(model, mesh):
     if not hasattr(model, "has_failed"):
         model.has_failed = True
-        raise ConfigError("the first attempt")
-    nn.init.zeros_(model.up.bias)
+        nn.init.zeros_(model.up.bias)
+        return model
     model.up = nn.Sequential(model.up)
     model.down = nn.Linear(12, 7, device="meta")
     return model
@@ -225,10 +225,9 @@ def _rearranging(model, mesh):
 def _rearranged(fabric):
     expected = eager(partial(Block, 6))
     model = built(partial(Block, 6), fabric.init_module(empty_init=True))
-    with pytest.raises(ConfigError, match="first attempt"):
+    with pytest.raises(ConfigError, match="changed 'up.bias' in place, which has no effect"):
         fabric.setup(model)
-    with pytest.warns(match="changed 'up.bias' in place, which has no effect"):
-        model = fabric.setup(model)
+    model = fabric.setup(model)
     assert_same(whole(model.up[0].weight), expected.up.weight)
     with pytest.raises(UsageError, match="^'down.weight', 'down.bias' "):
         model(torch.ones(6))

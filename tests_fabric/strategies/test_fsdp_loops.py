@@ -242,7 +242,7 @@ def test_what_fsdp_would_undo_or_miss_is_named(fabric):
     fit(fabric, model, optimizer)
 
     model[0].weight.data = model[0].weight.data.clamp(-0.1, 0.1)
-    with pytest.warns(UserWarning, match=r"p.data.copy_\(new\)"):
+    with pytest.raises(UsageError, match=r"p.data.copy_\(new\)"):
         fit(fabric, model, optimizer)
 
     fabric.backward(model(inputs).sum(), create_graph=True)

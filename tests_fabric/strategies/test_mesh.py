@@ -1,7 +1,5 @@
 """The same loop gives the same answer on any mesh."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -158,9 +156,9 @@ def test_a_mesh_that_cannot_be_is_refused(strategy, message):
         Fabric(accelerator="cpu", devices=6, strategy=strategy() if callable(strategy) else strategy)
 
 
-def test_a_tensor_group_across_machines_warns():
-    with pytest.warns(UserWarning, match="tensor=4 does not divide the 2 rank"):
-        Fabric(accelerator="cpu", devices=2, num_nodes=2, strategy="tensor=4")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        Fabric(accelerator="cpu", devices=2, num_nodes=2, strategy="tensor=2")
+def test_a_tensor_group_across_machines_is_noted(caplog):
+    Fabric(accelerator="cpu", devices=2, num_nodes=2, strategy="tensor=4")
+    assert "tensor=4 does not divide the 2 rank" in caplog.text
+    caplog.clear()
+    Fabric(accelerator="cpu", devices=2, num_nodes=2, strategy="tensor=2")
+    assert "does not divide" not in caplog.text
