@@ -523,6 +523,19 @@ def fsdp_drop_unreduced_grads(record: Any) -> None:
         gathered.grad = None
 
 
+def fsdp_match_accumulated_dtype(records: list[Any]) -> None:
+    """FSDP accumulates in `reduce_dtype`, and cannot reduce such gradients together with new ones in `param_dtype`."""
+    if any(record.unsharded_accumulated_grad is not None for record in records):
+        for record in records:
+            if record.unsharded_accumulated_grad is None and fsdp_gathered(record) is not None:
+                record.to_accumulated_grad_if_needed()
+
+
+def fsdp_renew_dtypes(unit: Any) -> None:
+    """Have FSDP work out again in which dtypes it reduces and keeps the unit's gradients."""
+    unit._get_fsdp_state()._fsdp_param_group._init_mp_dtypes()
+
+
 def fsdp_is_gathered(unit: Any) -> bool:
     """Whether the unit's modules hold the gathered parameters now."""
     group = unit._get_fsdp_state()._fsdp_param_group

@@ -66,6 +66,7 @@ class FabricModule(nn.Module):
             _fabric_entry=entry,
             _fabric_precision=precision,
             _fabric_wraps_forward=precision.wraps_forward,
+            _fabric_convert_input=precision.input_converter(record.grad_sync.module),
             _fabric_device=device,
             _fabric_marked={"training_step"},
             _fabric_is_copy=is_copy,
@@ -125,7 +126,7 @@ class FabricModule(nn.Module):
 
     def _fabric_run_with_cast_inputs(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         precision = self._fabric_precision
-        cast_args, cast_kwargs = precision.convert_input((args, kwargs))
+        cast_args, cast_kwargs = self._fabric_convert_input((args, kwargs))
         write_back = WriteBack((args, kwargs), (cast_args, cast_kwargs))
         with precision.forward_context():
             output = function(*cast_args, **cast_kwargs)

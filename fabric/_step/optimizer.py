@@ -79,6 +79,8 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
         "_fabric_own", {name: getattr(optimizer, name) for name in (*_STANDARD_METHODS, *other_names)}
     )
     own_step, own_zero_grad = own["step"], own["zero_grad"]
+    precision = engine.strategy.precision
+    is_mixed = precision.mixed
 
     def step(*args: Any, **kwargs: Any) -> Any:
         torch_private.mark_step_called(optimizer)  # also if the step is skipped
@@ -90,6 +92,8 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
             return take_step(args, kwargs)
 
     def take_step(args: Any, kwargs: Any) -> Any:
+        if is_mixed:
+            precision.check_stepped(parameters_of(optimizer))
         try:
             if engine.fast_path:
                 result = own_step(*args, **kwargs)

@@ -12,7 +12,7 @@ EVERY_JOB = ("",)
 BUCKETED = ("ddp2", "ddp3-gloo", "zero")
 FSDP = ("fsdp", "hybrid")
 
-EDIT_WHILE_HELD_BACK = "any change counts as clearing them"
+EDIT_WHILE_HELD_BACK = "the change cannot reach them"
 """A warning, and not an error, since zeroing looks the same and is right. Here it counts as a refusal."""
 
 

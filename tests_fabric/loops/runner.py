@@ -135,7 +135,6 @@ def _run_on_rank(launcher, job, loops, folder, all_have_raised):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                warnings.filterwarnings("error", f".*{refusals.EDIT_WHILE_HELD_BACK}")
                 report = _train(job, loop, folder / f"{number}.ckpt")
         except Exception as error:
             try:

@@ -193,7 +193,7 @@ class Writer(nn.Linear):
         return output
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("64-true", torch.float64)])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)])
 @on_ranks(["single", "ddp2", "fsdp2"])
 def test_what_forward_writes_into_its_arguments_reaches_the_caller(fabric, precision, dtype):
     model, device = fabric.setup(Writer(2, 2)), fabric.device

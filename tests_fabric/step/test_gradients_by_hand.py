@@ -240,7 +240,7 @@ def test_an_argument_that_occurs_twice_or_is_returned_stays_one_object():
             batch["out"] = super().forward(batch.pop("x"))
             return batch, query
 
-    model, x = Fabric(accelerator="cpu", precision="bf16-mixed").setup(Fills(1, 1)), torch.ones(1)
+    model, x = Fabric(accelerator="cpu", precision="bf16-true").setup(Fills(1, 1)), torch.ones(1)
     batch = {"x": x}
     returned, _ = model(batch, batch, x, key=x)
     assert returned is batch and list(batch) == ["out"] and batch["out"].dtype == torch.float32

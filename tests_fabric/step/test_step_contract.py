@@ -246,7 +246,7 @@ def test_every_precision_trains(fabric, precision):
             if not optimizer.step_was_skipped:
                 break
         norms.append(norm.float())
-    assert (set(seen), loss.dtype) == ({dtype}, torch.float32)
+    assert (set(seen), loss.dtype) == ({dtype}, torch.promote_types(dtype, torch.float32))
     assert model.embed.weight.dtype == (torch.float32 if "mixed" in precision else dtype)
     found = {name: tensor.float() for name, tensor in weights(model).items()}, torch.stack(norms)
     assert_close(found, reference(batches), {torch.float64: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-2}[dtype])

@@ -170,13 +170,14 @@ def test_nested_inputs_and_outputs_are_cast():
                 pair[0] + torch.zeros(1), {"dtypes": (pair[0].dtype, ids.dtype, torch.zeros(1).dtype), "ids": ids}
             )
 
-    for precision, dtype, default in [
-        ("bf16-mixed", torch.bfloat16, torch.float32),
+    for precision, inside, returned in [
+        ("bf16-mixed", torch.float32, torch.float32),
+        ("bf16-true", torch.bfloat16, torch.float32),
         ("64-true", torch.float64, torch.float64),
     ]:
         output = Fabric(accelerator="cpu", precision=precision).setup(Echo())([torch.ones(1)], ids=torch.tensor(1))
-        assert (type(output), output.value.dtype, output.extras["ids"].dtype) == (Output, torch.float32, torch.int64)
-        assert output.extras["dtypes"] == (dtype, torch.int64, default)
+        assert (type(output), output.value.dtype, output.extras["ids"].dtype) == (Output, returned, torch.int64)
+        assert output.extras["dtypes"] == (inside, torch.int64, torch.float32)
     assert torch.get_default_dtype() == torch.float32
 
 
