@@ -57,10 +57,8 @@ class UnusedParameters:
 
     def close(self) -> None:
         """Remove the hooks."""
-        while self._handles:
-            self._handles.pop().remove()
-
-    __del__ = close  # a node's hook would otherwise keep all the parameters alive
+        for handle in self._handles:
+            handle.remove()
 
 
 class _Pass:
@@ -85,7 +83,7 @@ class _Pass:
         """Called before DDP sees a parameter's gradient."""
         self.reached.add(index)
         if gradients[0] is None and self._is_armed and self._parameters[index].grad is None:
-            if not self._lacking:
+            if not self._lacking and self._comm.size > 1:
                 self._store.add(str(self._number), 1)
             self._lacking.add(index)
 
@@ -93,7 +91,7 @@ class _Pass:
         """Called once DDP has finished. Returns the parameters that all ranks lack a gradient for."""
         key, lacking = str(self._number), self._lacking
         self._number, self._lacking, self._is_armed = self._number + 1, set(), False
-        if not lacking:
+        if not lacking or self._comm.size == 1:
             return lacking
         if self._comm.device.type != "cpu":
             torch.accelerator.current_stream().synchronize()
