@@ -63,7 +63,7 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
     worker.end_of_imports()
     group.leave()
     strategy.accelerator.before_launch(strategy.ranks.local_size, strategy.ranks.num_nodes)
-    packed = strategy.spawn(partial(_run_as_rank, strategy, function, args, kwargs))
+    packed = strategy.spawn(partial(_run_as_rank, strategy, seeds.state_for_ranks(), function, args, kwargs))
     if packed is None:  # the first rank ended with sys.exit(0)
         return None
     result, all_weights = packed.unpack()
@@ -77,9 +77,13 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
 
 
 def _run_as_rank(
-    strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    strategy: Strategy,
+    random_state: dict[str, Any] | None,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> PackedResult | None:
-    seeds.seed_again()
+    seeds.begin_rank(random_state)
     _unshare_tensors((args, kwargs))
     modules = _modules(args, kwargs)
     strategy.start(detect())

@@ -19,7 +19,7 @@ from fabric._checkpoint import plain_data, tensors
 from fabric._checkpoint.averaging import average_over_ranks
 from fabric._checkpoint.omissions import Omissions
 from fabric._checkpoint.version import KEY, VERSION
-from fabric._core import quantized, seeds, shards, tree
+from fabric._core import quantized, shards, tree
 from fabric._core.torch_private import copy_state_dict_metadata, uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup
@@ -215,14 +215,11 @@ class Capture:
         """What an exact resume needs beside the state dicts. docs/checkpoint-format.md lists its keys."""
         engine, strategy = self._engine, self._strategy
         strategy.check_can_save()
-        device_random = {strategy.accelerator.name: strategy.accelerator.random_state(strategy.root_device)}
         this_rank = {
-            "random": seeds.host_state() | device_random,
+            "random": strategy.rank_random.state_dict(),
             "loaders": self._loaders.state_dict(),
             "optimizers": {name: own for name, (_, own) in self._optimizers.items()},
         }
-        if strategy.data_world_size < strategy.world_size:
-            this_rank["random"]["data_rank"] = strategy.data_rank
         return {
             "version": VERSION,
             "loss_scale": engine.loss_scale and engine.loss_scale.state_dict(),

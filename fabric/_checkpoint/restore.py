@@ -27,7 +27,7 @@ from fabric._checkpoint.restore_optimizer import OptimizerLoad, has_torch_layout
 from fabric._checkpoint.restore_values import ValueLoader
 from fabric._checkpoint.staging import Source
 from fabric._checkpoint.version import KEY
-from fabric._core import seeds, shards, tree
+from fabric._core import shards, tree
 from fabric._core.callsite import warn
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup
@@ -37,7 +37,6 @@ from fabric._step.engine import GradientEngine
 from fabric._step.module import original
 from fabric._step.optimizer import find_record
 from fabric.errors import CheckpointError, CheckpointKeyError
-from fabric.strategies import Strategy
 
 _PLAIN_CONTAINERS = (dict, list, OrderedDict, defaultdict, Counter)
 
@@ -241,34 +240,11 @@ class Restore:
         if extras:
             if engine.loss_scale and extras["loss_scale"]:
                 engine.loss_scale.load_state_dict(extras["loss_scale"])
-            _restore_random_state(engine.strategy, [own["random"] for own in extras["ranks"]])
+            engine.strategy.rank_random.load_state_dicts([own["random"] for own in extras["ranks"]])
             same_size = len(extras["ranks"]) == engine.strategy.world_size
             own = extras["ranks"][engine.strategy.global_rank if same_size else 0]
             if "loaders" in own:
                 self._loaders.load_state_dict(own["loaders"])
-
-
-def _restore_random_state(strategy: Strategy, states: list[dict[str, Any]]) -> None:
-    """Give each rank its saved random state. On another number of ranks, derive a new seed for each from rank 0's."""
-    accelerator, device = strategy.accelerator, strategy.root_device
-    new_seed = seeds.derive(states[0]["torch"].numpy().tobytes().hex(), strategy.data_rank, strategy.data_world_size)
-    own = states[_saved_rank_to_follow(strategy, states)] if len(states) == strategy.world_size else {}
-    if own:
-        seeds.set_host_state(own)
-    else:
-        seeds.seed_host(new_seed)
-    if accelerator.name in own:
-        accelerator.set_random_state(device, own[accelerator.name])
-    else:
-        accelerator.seed(device, new_seed)
-
-
-def _saved_rank_to_follow(strategy: Strategy, states: list[dict[str, Any]]) -> int:
-    """Ranks that get the same batches must draw the same numbers, even if they were saved in another layout."""
-    data_ranks = [strategy.mesh.data_rank_of(rank) for rank in range(strategy.world_size)]
-    if [state.get("data_rank") for state in states] == data_ranks:
-        return strategy.global_rank
-    return data_ranks.index(strategy.data_rank)
 
 
 def _loads_in_place(value: Any) -> bool:

@@ -3,9 +3,11 @@
 import hashlib
 import math
 import os
+import pickle
 import random
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,16 +20,18 @@ from fabric.errors import ConfigError
 
 # Lightning's names, because scripts and libraries read them.
 _SEED, _SEED_WORKERS = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
+GLOBAL_NAMES = ("python", "numpy", "torch")
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def seed_everything(seed: int | None = None, workers: bool | None = False, verbose: bool = True) -> int:
     """Seed Python, NumPy and torch, on every device, in this process and in ranks that it launches.
 
+    Give all ranks the same seed. They still draw their own dropout masks, noise and augmentations.
+
     Args:
         seed: From 0 to 2**32 - 1. By default `PL_GLOBAL_SEED` from the environment, or 0.
-        workers: Give the loader workers of an `IterableDataset` a seed that differs by rank. The workers of a
-            map-style data set always get one.
+        workers: Accepted as in Lightning. The workers of a set-up loader always get seeds that differ by rank.
         verbose: Log which seed is used, if none was given.
 
     Returns:
@@ -56,7 +60,7 @@ def seed_everything(seed: int | None = None, workers: bool | None = False, verbo
 
 
 def seed_again() -> None:
-    """In a new process, repeat the `seed_everything` of the process that started it."""
+    """Repeat the last `seed_everything` of this process, or of the one that started it."""
     if _SEED in os.environ:
         seed_everything(workers=seeds_workers(), verbose=False)
 
@@ -66,15 +70,33 @@ def seeds_workers() -> bool:
     return os.environ.get(_SEED_WORKERS) == "1"
 
 
-def derive(*parts: int | str) -> int:
+def state_for_ranks() -> dict[str, Any] | None:
+    """The random state with which launched ranks begin: this process's, if `seed_everything` has been called."""
+    return host_state() if _SEED in os.environ else None
+
+
+def begin_rank(state: dict[str, Any] | None) -> None:
+    """In a launched rank, take over what `state_for_ranks` returned. The devices get the same seed as the CPU."""
+    if state is not None:
+        torch.manual_seed(torch.Generator().set_state(state["torch"]).initial_seed())
+        set_host_state(state)
+
+
+def derive(*parts: object) -> int:
     """A 63-bit seed that depends on every part, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
-def seed_host(seed: int) -> None:
-    """Seed the three global generators of the CPU, and no device's."""
-    for number, source in enumerate(_GLOBAL):
+def seed_host(seed: int, others: Sequence[Any] = ()) -> None:
+    """Seed the three global generators of the CPU and `others`, as `PrivateRandom` does, and no device's."""
+    for number, source in enumerate((*_GLOBAL, *others)):
         _seeder(source)(seed + number)
+
+
+def checksums() -> dict[str, int]:
+    """Numbers by which ranks can tell whether Python's and NumPy's global generators agree."""
+    states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    return {name: zlib.crc32(pickle.dumps(state)) for name, state in states.items()}
 
 
 def host_state() -> dict[str, Any]:
@@ -85,7 +107,7 @@ def host_state() -> dict[str, Any]:
 
 def set_host_state(state: dict[str, Any]) -> None:
     """Restore what `host_state` returned."""
-    for source, name in zip(_GLOBAL, ("python", "numpy", "torch"), strict=True):
+    for source, name in zip(_GLOBAL, GLOBAL_NAMES, strict=True):
         _setter(source)(state[name])
 
 
@@ -96,10 +118,11 @@ class PrivateRandom:
     other code sees no change.
     """
 
-    def __init__(self, seed: int, others: Sequence[Any] = ()) -> None:
+    def __init__(self, seed: int | None, others: Sequence[Any] = ()) -> None:
+        """Without a `seed`, each entry leaves the generators as they are until `seed` is called."""
         self._seed = seed
         self._others = others
-        self._is_continued = True
+        self._is_continued = seed is not None
         self._find_sources()
 
     def _find_sources(self) -> None:
@@ -124,9 +147,13 @@ class PrivateRandom:
         if self._private_states:
             for set_state, state in zip(self._setters, self._private_states, strict=False):
                 set_state(state)
-        else:
-            for number, set_seed in enumerate(self._seeders):
-                set_seed(self._seed + number)
+        elif self._seed is not None:
+            self.seed(self._seed)
+
+    def seed(self, seed: int) -> None:
+        """Inside the context, go to the start of this seed's sequence."""
+        for number, set_seed in enumerate(self._seeders):
+            set_seed(seed + number)
 
     def __exit__(self, *_: object) -> None:
         if self._is_continued:

@@ -1,8 +1,8 @@
 """The global order of a pass: the user's sampler, run on random state that nothing else can touch.
 
-Invariant: an order depends only on a seed and an epoch. It does not depend on the rank, on what the loop draws, on
-torch's default device or on earlier passes, and making it leaves the loop's random state unchanged. A sampler may be
-endless, so it is read in chunks, and the private random state is swapped in for each chunk.
+Invariant: an order depends only on a seed and an epoch. It does not depend on the rank, on what the loop draws or on
+earlier passes, and making it leaves the loop's random state unchanged. A sampler may be endless, so it is read in
+chunks, and the private random state is swapped in for each chunk.
 """
 
 import copy
@@ -21,7 +21,7 @@ from torch.utils import data
 
 from fabric._core import tree
 from fabric._core.seeds import GENERATORS, PrivateRandom
-from fabric._data.cpu_random import DrawOnCpu, cpu_as_default_device, has_default_device
+from fabric._data.default_device import cpu_as_default_device
 from fabric._data.nested import call_set_epoch, has_set_epoch, nested_objects
 
 Chunks = Generator[list[Any], None, None]
@@ -49,9 +49,11 @@ class SamplerRunner:
         samplers = [part for part in nested_objects(self._outermost, sampler) if not isinstance(part, data.Dataset)]
         attributes = [value for part in samplers for value in vars(part).values()]
         generators = list({id(value): value for value in attributes if isinstance(value, GENERATORS)}.values())
-        private_random = PrivateRandom(seed, generators)
-        draw_on_cpu = DrawOnCpu(generators)
-        holds_device_state = any(_is_on_device(value) for value in attributes)
+        # A sampler that keeps a tensor or a generator on a device may draw there. Any other draws on the CPU.
+        devices = list(dict.fromkeys(value.device for value in attributes if _is_on_device(value)))
+        private_random = PrivateRandom(
+            seed, [*generators, *(_DefaultGenerator(device) for device in devices if device.type != "xla")]
+        )
         is_finalizing = sys.is_finalizing  # a pass that is still open at exit is closed after modules are gone
 
         self._switch_to(None)
@@ -60,13 +62,12 @@ class SamplerRunner:
         try:
             while True:
                 self._switch_to(shuffles)
-                uses_device = holds_device_state or has_default_device()
-                with private_random, draw_on_cpu if uses_device else nullcontext():
+                with private_random, nullcontext() if devices else cpu_as_default_device():
                     if items is None:
                         call_set_epoch(samplers, epoch)
                         items = iter(sampler)
                     chunk = _next_chunk(items)
-                if uses_device:
+                if devices:
                     chunk = tree.map_tensors(Tensor.cpu, chunk)  # a forked worker cannot use indices on a device
                 yield chunk
                 if len(chunk) < _CHUNK_SIZE:
@@ -108,7 +109,23 @@ def _next_chunk(items: Iterator[Any]) -> list[Any]:
 
 
 def _is_on_device(value: Any) -> bool:
-    return isinstance(value, Tensor | torch.Generator) and value.device.type != "cpu"
+    return isinstance(value, Tensor | torch.Generator) and value.device.type not in ("cpu", "meta")
+
+
+class _DefaultGenerator:
+    """The generator that a device draws from if it is given none, with the methods that `PrivateRandom` calls."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+
+    def get_state(self) -> Tensor:
+        return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: Tensor) -> None:
+        self._module.set_rng_state(state, self._device)
+
+    def seed(self, seed: int) -> None:
+        self.set_state(torch.Generator(self._device).manual_seed(seed).get_state())
 
 
 class _InPlaceShuffles:

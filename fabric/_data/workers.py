@@ -12,7 +12,8 @@ from typing_extensions import override
 
 from fabric._core import torch_private
 from fabric._core.seeds import seed_host
-from fabric._data.cpu_random import DrawOnCpu, cpu_as_default_device, has_default_device
+from fabric._data.augmentation import held_generators
+from fabric._data.default_device import cpu_as_default_device, has_default_device
 from fabric._data.nested import call_set_epoch_seeded, nested_objects
 from fabric._launch.signals import STOP_SIGNALS, outlive_stop_signals
 
@@ -23,22 +24,32 @@ class SeededIndices(list[Any]):
     So a batch's random augmentation does not depend on which worker fetches it, and the data set needs no wrapper.
     """
 
-    def __init__(self, indices: Any, batched: bool, seed: int, epoch_and_seed: tuple[int, int] | None) -> None:
-        """`epoch_and_seed` is for persistent workers, whose copy of the data set needs a call of `set_epoch`."""
+    def __init__(
+        self, indices: Any, batched: bool, seed: int, epoch_and_seed: tuple[int, int] | None, seeds_held: bool
+    ) -> None:
+        """`epoch_and_seed` is for persistent workers, whose copy of the data set needs a call of `set_epoch`.
+
+        With `seeds_held`, the generators that the data set holds are seeded too.
+        """
         super().__init__(indices)
-        self._arguments = (indices if batched else indices[0], seed, epoch_and_seed)
+        self._arguments = (indices if batched else indices[0], seed, epoch_and_seed, seeds_held)
 
     @override
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _unpickle_indices, self._arguments
 
 
-def _unpickle_indices(indices: Any, seed: int, epoch_and_seed: tuple[int, int] | None) -> Any:
+def _unpickle_indices(indices: Any, seed: int, epoch_and_seed: tuple[int, int] | None, seeds_held: bool) -> Any:
     if get_worker_info() is not None:
         if epoch_and_seed is not None:
             _set_worker_epoch(*epoch_and_seed)
-        seed_host(seed)
+        seed_host(seed, _generators_of_worker() if seeds_held else ())
     return indices
+
+
+@functools.cache
+def _generators_of_worker() -> list[Any]:
+    return held_generators(getattr(get_worker_info(), "dataset", None))
 
 
 @functools.lru_cache(maxsize=1)  # so that it runs only when the epoch changes
@@ -87,7 +98,6 @@ def _only_fetches_and_collates(loader: DataLoader[Any]) -> bool:
         and loader.batch_sampler is not None
         and not (loader.num_workers or loader.pin_memory)
         and not isinstance(loader.dataset, IterDataPipe | MapDataPipe)
-        and not (isinstance(loader.dataset, IterableDataset) and has_default_device())
         and not torch_private.is_profiling()
     )
 
@@ -118,6 +128,6 @@ def _iterate_from_cpu(loader: DataLoader[Any]) -> Iterator[Any]:
     if not (inspect.isgenerator(batches) and has_default_device()):
         return batches
     # A subclass whose __iter__ is a generator creates torch's iterator only for its first batch.
-    with cpu_as_default_device() if loader.num_workers else DrawOnCpu(include_global=False):
+    with cpu_as_default_device():
         first = list(itertools.islice(batches, 1))
     return itertools.chain(first, batches)

@@ -112,7 +112,8 @@ class TensorParallelGradSync(DTensorGradSync):
                 f"The ranks of a tensor group have different gradients for {found[:4]}, which the plan leaves whole. "
                 "If these lie between a colwise and a rowwise layer, as a norm of each head does, give them the style "
                 "'replicated_with_grad_allreduce'. Otherwise the ranks got different data or random numbers: use "
-                "fabric.data_rank, not global_rank, to split data and to seed."
+                "fabric.data_rank, not global_rank, to split data and to seed, and between those two layers draw for a "
+                "tensor that is whole only inside `with fabric.shared_rng():`."
             )
 
 

@@ -40,6 +40,8 @@ class Accelerator(ABC):
     """Whether the device is known to compute in float64. If not, fabric keeps its own sums in float32."""
     ends_steps = False
     """Whether `end_step` has work to do."""
+    ranks_are_threads = False
+    """Whether several ranks run in this process, and so share the CPU's global generators."""
 
     @override
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -105,6 +107,10 @@ class Accelerator(ABC):
 
     def seed(self, device: torch.device, seed: int) -> None:
         """Seed the device's generator."""
+
+    def is_capturing(self) -> bool:
+        """Whether the device is recording a graph, during which its generator's state cannot be read or set."""
+        return False
 
     def follow_seed(self, device: torch.device) -> None:
         """Called at set-up. Give torch's seed to the device, if `torch.manual_seed` does not reach it."""

@@ -28,3 +28,7 @@ class CUDAAccelerator(TorchAccelerator):
     @override
     def auto_device_count() -> int:
         return torch.cuda.device_count()
+
+    @override
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()

@@ -30,6 +30,7 @@ from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._parallel.optim import DTensorStep, OptimizerStep
+from fabric._parallel.rank_random import RankRandom
 from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
 
@@ -298,6 +299,11 @@ class Strategy:
             self.start()
         assert self._comm is not None
         return self._comm
+
+    @functools.cached_property
+    def rank_random(self) -> RankRandom:
+        """Decides when this rank draws random numbers of its own."""
+        return RankRandom(self.mesh, self.accelerator) if self.trains_on_all_ranks else self.for_models().rank_random
 
     @property
     def mesh(self) -> Mesh:

@@ -96,6 +96,7 @@ class XLAStrategy(Strategy):
         self.parallel_devices = [_replica.device] * len(self.parallel_devices)
         if _replica.shares_process:
             self.precision.sets_default_dtype = False
+            self.accelerator.ranks_are_threads = True
         return super().start(_replica.cluster)
 
     @override

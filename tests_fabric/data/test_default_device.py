@@ -1,4 +1,4 @@
-"""A default device, or a generator on the device, changes no order."""
+"""A default device changes no order, and a sampler that draws on the device has a repeatable one."""
 
 import contextlib
 
@@ -32,6 +32,11 @@ class Scored(Sampler):
         return iter(torch.argsort(self.scores + noise)[torch.multinomial(self.scores + 1, 24)])
 
 
+class Shuffled(Sampler):
+    def __iter__(self):
+        return iter(torch.randperm(24))
+
+
 class Permutation(IterableDataset):
     def __iter__(self):
         return iter(torch.randperm(24).tolist())
@@ -53,7 +58,7 @@ def loaders(device):
     yield DataLoader(data, 4, sampler=SubsetRandomSampler(torch.arange(12)), num_workers=1)
     yield DataLoader(data, 4, sampler=WeightedRandomSampler([1, 2, 3] * 8, 24, generator=generator()))
     yield DataLoader(data, 4, sampler=DistributedSampler(data, 1, 0))
-    yield DataLoader(data, batch_sampler=BatchSampler(Scored(generator()), 4, False), num_workers=1)
+    yield DataLoader(data, batch_sampler=BatchSampler(Shuffled(), 4, False), num_workers=1)
     yield DataLoader(data, 4, shuffle=True, num_workers=1, persistent_workers=True)
     for workers in (0, 1):
         yield DataLoader(Permutation(), 4, num_workers=workers)
@@ -83,17 +88,18 @@ def test_a_default_device_changes_no_order(context):
         assert torch.empty(0).device == fabric.device
 
 
-def test_a_sampler_with_a_device_generator_has_the_order_of_a_cpu_one():
-    class Explicit(Sampler):
-        def __init__(self, device):
-            self.generator = torch.Generator(device).manual_seed(5)
+def test_a_sampler_that_draws_on_the_device_has_private_random_state():
+    def order(drawn_before):
+        fabric = Fabric(accelerator="cuda", devices=1)
+        with default_device(fabric):
+            torch.manual_seed(0)
+            torch.rand(drawn_before)
+            sampler = BatchSampler(Scored(torch.Generator(fabric.device).manual_seed(5)), 4, False)
+            loader = fabric.setup_dataloader(DataLoader(Numbers(24), batch_sampler=sampler, num_workers=1))
+            state = torch.cuda.get_rng_state()
+            passes = [one_pass(loader), one_pass(loader)]
+            assert torch.cuda.get_rng_state().equal(state)
+        return passes
 
-        def __iter__(self):
-            return iter(torch.randperm(24, generator=self.generator, device=self.generator.device).tolist())
-
-    def build(device):
-        yield DataLoader(Numbers(24), 4, sampler=Explicit(device))
-        yield DataLoader(Numbers(24), 4, shuffle=True, generator=torch.Generator(device).manual_seed(5))
-
-    fabric = Fabric(accelerator="cuda", devices=1)
-    assert orders(fabric, build(fabric.device)) == orders(Fabric(accelerator="cpu"), build("cpu"))
+    first, second = order(0)
+    assert first != second and order(100) == [first, second]
