@@ -597,6 +597,19 @@ class Fabric:
         self._strategy.start()
         return self._strategy.context_parallel(data, dim)
 
+    def shared_rng(self) -> AbstractContextManager[None]:
+        """A context in which all ranks draw the same numbers from torch, NumPy and Python. Every rank must enter it.
+
+        It is needed where ranks draw their own: in a loop over a set-up loader, and in a set-up model's forward.
+
+        Example:
+            ```python
+            with fabric.shared_rng():
+                trains_discriminator = torch.rand(()) < 0.5
+            ```
+        """
+        return self._strategy.rank_random.shared()
+
     def clip_gradients(
         self,
         module: nn.Module,

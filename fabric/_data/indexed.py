@@ -21,6 +21,7 @@ from typing_extensions import override
 from fabric._core import torch_private
 from fabric._core.seeds import derive
 from fabric._data import workers
+from fabric._data.augmentation import Augmentations
 from fabric._data.batch_sharder import BatchSharder, RankBatch, skip_batches
 from fabric._data.cursor import Order
 from fabric._data.nested import nested_objects
@@ -197,7 +198,7 @@ class IndexedSource(Source):
         return itertools.islice(itertools.chain(common, without(items, common)), length)
 
     def _indices(
-        self, rank_batches: Iterator[RankBatch], requested: deque[RankBatch], order: Order
+        self, rank_batches: Iterator[RankBatch], requested: deque[RankBatch], order: Order, augmentations: Augmentations
     ) -> Generator[Any, None, None]:
         """What the loader gets from its sampler. Each batch that it asks for is added to `requested`."""
         has_workers = self.loader.num_workers > 0
@@ -207,9 +208,11 @@ class IndexedSource(Source):
         for rank_batch in rank_batches:
             requested.append(rank_batch)
             indices, position, _ = rank_batch
-            if has_workers:
+            if has_workers or self.ranks > 1:
                 seed = self.seed_for("batch", *order.seed_parts, position, self.rank)
-                yield workers.SeededIndices(indices, self._is_batched, seed, epoch_and_seed)
+                augmentations.begin_batch(seed)
+            if has_workers:
+                yield workers.SeededIndices(indices, self._is_batched, seed, epoch_and_seed, seeds_held=self.ranks > 1)
             else:
                 yield indices if self._is_batched else indices[0]
 
@@ -218,7 +221,8 @@ class IndexedSource(Source):
     ) -> Generator[Item, None, None]:
         """Run the user's loader on this rank's indices."""
         requested: deque[RankBatch] = deque()
-        indices = self._indices(rank_batches, requested, order)
+        augmentations = Augmentations(self.loader, self.rank_random)
+        indices = self._indices(rank_batches, requested, order, augmentations)
         self._rank_sampler.indices = indices
         if self._pass_using_workers is not None:
             torch_private.forget_persistent_workers(self.loader)  # or torch would take them from the other pass
@@ -226,7 +230,7 @@ class IndexedSource(Source):
         self.loader.generator.manual_seed(self.seed_for("workers", *order.seed_parts, self.rank))
         position = start
         try:
-            for batch in workers.iterate(self.loader):
+            for batch in augmentations.around(workers.iterate(self.loader)):
                 if requested:
                     _, position, padding = requested.popleft()
                 elif self._sharder.ranks == 1 and start == 0:  # a subclass that ignores its sampler can still run

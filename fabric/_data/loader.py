@@ -133,11 +133,11 @@ class FabricLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator itself: the tracker needs to know when the iterator was created.
-        return self._iterate(self._passes.passes_begun, None)
+        return self._source.rank_random.loop(self._iterate(self._passes.passes_begun, None), self)
 
     def _in_step(self, in_step: InStep) -> Iterator[Any]:
         """A pass for `Fabric.in_step`. When one rank runs out, it counts as exhausted on all ranks."""
-        return self._iterate(self._passes.passes_begun, in_step)
+        return self._source.rank_random.loop(self._iterate(self._passes.passes_begun, in_step), self)
 
     def _iterate(self, created_at: int, in_step: InStep | None) -> Iterator[Any]:
         self._follow_dataset_epochs()

@@ -58,9 +58,10 @@ class LoaderSetup:
         self._check_tensor_parallel_sampler(loader)
 
         shard = split_stream if is_stream else split
-        seed, index = self._agree_on_seed(_seed_of(loader), number, shard)
+        seed, index = self._agree_on_seed(_seed_of(loader, strategy.rank_random.initial_seed()), number, shard)
         source_class = StreamSource if is_stream else IndexedSource
         source = source_class(loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
+        source.rank_random = strategy.rank_random
         to_device = None
         if move and strategy.root_device.type != "cpu":
             to_device = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
@@ -82,6 +83,7 @@ class LoaderSetup:
             return seed, number.index  # without a collective, so one rank may set such a loader up alone
         with comm.call("setup_dataloaders"):
             offers = comm.all_gather_object((data_rank, seed, number.index, number.saved_index))
+            self._strategy.rank_random.compare_seeds()
         if not shard:
             offers = [offer for offer in offers if offer[0] == data_rank]
         _, seed, index, number.saved_index = offers[0]
@@ -132,10 +134,10 @@ class LoaderSetup:
             )
 
 
-def _seed_of(loader: DataLoader[Any]) -> int:
+def _seed_of(loader: DataLoader[Any], global_seed: int) -> int:
     """The seed of the loader's generator, or else of a sampler's, or else torch's global one."""
     for part in (loader, *nested_objects(loader.batch_sampler, loader.sampler)):
         generator = getattr(part, "generator", None)
         if isinstance(generator, torch.Generator):
             return generator.initial_seed()
-    return torch.initial_seed()
+    return global_seed

@@ -11,6 +11,7 @@ from fabric._core import torch_private
 from fabric._core.seeds import derive
 from fabric._data.cursor import Order
 from fabric._data.nested import call_set_epoch_seeded, has_set_epoch, nested_objects
+from fabric._parallel.rank_random import RankRandom
 
 Item = tuple[Any, int, int]
 """A batch, the position after it, and how many of its last rows are repeats."""
@@ -21,6 +22,8 @@ Reading = tuple[Generator[Item, None, None], Callable[[], dict[str, Any]]]
 class Source(ABC):
     """Reads this rank's batches, in any order and from any position. Several readings may be open at once."""
 
+    rank_random: RankRandom
+    """Given at set-up."""
     per_rank: bool
     """Whether each rank has an order and a position of its own."""
     can_read_ahead = False

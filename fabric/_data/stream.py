@@ -21,8 +21,8 @@ from typing_extensions import override
 from fabric._core import tree
 from fabric._core.seeds import PrivateRandom, seeds_workers
 from fabric._data import workers
-from fabric._data.cpu_random import DrawOnCpu, has_default_device
 from fabric._data.cursor import Order
+from fabric._data.default_device import cpu_as_default_device
 from fabric._data.source import Item, Reading, Source
 from fabric.errors import CheckpointError
 
@@ -67,13 +67,20 @@ class StreamSource(Source):
     @override
     def read(self, order: Order, position: int, saved: dict[str, Any]) -> Reading:
         this_reading = self._last_reading = object()
+        # A checkpoint without this key was saved in a pass whose seeds were the same on all ranks.
+        by_rank = self.per_rank and (not position or saved.get("seeded_by_rank", False))
 
         def state() -> dict[str, Any]:
             stream_state = None
             # If a later pass, even a peek, has changed the stream's own state, this pass can only be replayed.
             if self._stateful is not None and self._last_reading is this_reading:
                 stream_state = copy.deepcopy(self._stateful.state_dict())
-            return {"stream": stream_state, "ended": stream_state is not None and self._ended, **self._settings()}
+            return {
+                "stream": stream_state,
+                "ended": stream_state is not None and self._ended,
+                "seeded_by_rank": by_rank,
+                **self._settings(),
+            }
 
         self._prepare_datasets(order)
         self._ended = bool(position and saved["ended"])
@@ -83,9 +90,9 @@ class StreamSource(Source):
             batches: Iterator[Any] = iter(())
         elif position and saved["stream"] is not None and self._stateful is not None:
             self._stateful.load_state_dict(copy.deepcopy(saved["stream"]))
-            batches = self._batches(order, consumed_batches, replayed=0)
+            batches = self._batches(order, consumed_batches, replayed=0, by_rank=by_rank)
         else:
-            batches = self._batches(order, 0, replayed=consumed_batches)
+            batches = self._batches(order, 0, replayed=consumed_batches, by_rank=by_rank)
         return self._shard(batches, position, samples_per_batch), state
 
     def _shard(self, batches: Iterator[Any], position: int, samples_per_batch: int) -> Generator[Item, None, None]:
@@ -102,31 +109,28 @@ class StreamSource(Source):
                 padding = _row_count(step[-1]) if self.loader.batch_size else 1
                 yield step[-1], position, padding
 
-    def _batches(self, order: Order, first_number: int, replayed: int) -> Iterator[Any]:
+    def _batches(self, order: Order, first_number: int, replayed: int, by_rank: bool) -> Iterator[Any]:
         """The stream's batches, read on private random state.
 
         `first_number` is the place in the epoch of the first one that is read. The first `replayed` are dropped.
         """
-        seed_rank = self.rank if self.per_rank and seeds_workers() else 0
+        seed_rank = self.rank if by_rank or (self.per_rank and seeds_workers()) else 0
         self.loader.generator.manual_seed(self.seed_for("workers", *order.seed_parts, seed_rank))
         if self.loader.num_workers:
             yield from itertools.islice(workers.iterate(self.loader), replayed, None)
             return
 
-        private_random = PrivateRandom(self.seed_for("stream", *order.seed_parts))
+        parts: tuple[Any, ...] = (*order.seed_parts, "rank", self.rank) if by_rank and self.rank else order.seed_parts
+        private_random = PrivateRandom(self.seed_for("stream", *parts))
         batches = _lazily(self.loader)
         if self._stateful is None:  # nothing else runs during a replay, so the random state is swapped only once
             batches = itertools.islice(batches, replayed, None)
             replayed = 0
         for number in itertools.count(first_number):
             if self._stateful is not None:  # it may resume at any batch without replay, so each batch has its own seed
-                private_random.restart(self.seed_for("stream", *order.seed_parts, number))
-            with private_random:
-                if has_default_device():
-                    with DrawOnCpu():
-                        batch = next(batches, _END)
-                else:
-                    batch = next(batches, _END)
+                private_random.restart(self.seed_for("stream", *parts, number))
+            with private_random, cpu_as_default_device():
+                batch = next(batches, _END)
             if batch is _END:
                 return
             if number >= replayed:

@@ -36,7 +36,7 @@ _METHOD = "_fabric_call_gathered"
 _SAME_UNITS = (
     "FSDP gathers each block from all ranks, so all must run the same blocks in the same order. Choose an "
     "auto_wrap_policy whose blocks every rank runs, such as the layer that holds the experts, or use "
-    "DDPStrategy(overlap=False)."
+    "DDPStrategy(overlap=False). If a random draw picks the blocks, make it inside `with fabric.shared_rng():`."
 )
 
 

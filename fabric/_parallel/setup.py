@@ -26,10 +26,11 @@ from fabric._core.torch_private import (
     uncompiled,
     without_wrapper_names,
 )
-from fabric._parallel import init, placement
+from fabric._parallel import init, placement, sharded_random
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import Slot
+from fabric._parallel.rank_random import RankRandom
 from fabric._quantization import setup as quantization
 from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError
@@ -48,6 +49,8 @@ class Parallelism(Protocol):
     def comm(self) -> Communicator: ...
     @property
     def mesh(self) -> Mesh: ...
+    @property
+    def rank_random(self) -> RankRandom: ...
     @property
     def root_device(self) -> torch.device: ...
     def parallelize(self, module: nn.Module) -> nn.Module: ...
@@ -94,6 +97,9 @@ def setup_module(strategy: Parallelism, entry: nn.Module, move: bool, earlier: C
         init.materialize(module, device, comm, strategy.offloads_to_cpu, initial)
         init.prepare_shards(module)
         _sync_random_state(strategy)
+        strategy.rank_random.compare_seeds()
+        if strategy.shards_model:
+            sharded_random.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
 
         grad_sync = strategy.grad_sync(module)
         grad_sync.needs_init = needs_init

@@ -138,7 +138,7 @@ class FabricModule(nn.Module):
         grad_sync, precision = self._fabric_grad_sync, self._fabric_precision
         computes = any(isinstance(leaf, Tensor) for _, leaf in tree.leaves((args, kwargs)))
         if computes:
-            method = grad_sync.wrap_method(method, f"model.{name}")
+            method = self._fabric_record.with_own_numbers(grad_sync.wrap_method(method, f"model.{name}"))
         if precision.mixed:  # the method may just store what it is given, and autocast needs no cast inputs
             with precision.forward_context():
                 output = method(*args, **kwargs)
@@ -221,6 +221,7 @@ class FabricModule(nn.Module):
             )
         module = copy.deepcopy(self.module, memo)
         record = ModuleRecord(GradSync(module))
+        record.with_own_numbers = self._fabric_record.with_own_numbers
         wrapper = FabricModule(record, module, self._fabric_precision, self._fabric_device, is_copy=True)
         wrapper._fabric_marked.update(self._fabric_marked)
         return wrapper
@@ -231,7 +232,7 @@ class FabricModule(nn.Module):
 
 
 def _wrap_forward(record: ModuleRecord, function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return local_gradients.watching(record.grad_sync.wrap_forward(function, name), record)
+    return local_gradients.watching(record.with_own_numbers(record.grad_sync.wrap_forward(function, name)), record)
 
 
 def _refuse_training(output: Any, grad_sync: GradSync, name: str) -> None:

@@ -78,7 +78,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
     own = fields.setdefault(
         "_fabric_own", {name: getattr(optimizer, name) for name in (*_STANDARD_METHODS, *other_names)}
     )
-    own_step, own_zero_grad = own["step"], own["zero_grad"]
+    own_step, own_zero_grad = engine.strategy.rank_random.for_step(own["step"]), own["zero_grad"]
 
     def step(*args: Any, **kwargs: Any) -> Any:
         torch_private.mark_step_called(optimizer)  # also if the step is skipped

@@ -27,6 +27,8 @@ class ModuleRecord:
 
     def __init__(self, grad_sync: GradSync) -> None:
         self.grad_sync = grad_sync
+        self.with_own_numbers: Callable[[Any], Any] = lambda function: function
+        """`RankRandom.own`, once the module is set up."""
         self.states: list[GradState] = []
         self.parts: list[ModuleRecord] = []
         """The modules that were set up earlier, and have some of this one's parameters."""

@@ -99,6 +99,7 @@ class Setup:
             carry_over_hooks(old, new)
         self._removed.update(result.removed)
         record = self.engine.add_module(result.grad_sync)
+        record.with_own_numbers = strategy.rank_random.own
         own = set(result.grad_sync.parameters)
         for optimizer in registry.optimizers:  # those that were set up before their model
             if any(self._successors.get(p, p) in own or p in result.removed for p in optimizer.parameters):

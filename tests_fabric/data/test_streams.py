@@ -124,12 +124,12 @@ def test_a_stream_that_cannot_go_on_says_so():
 
 
 @on_ranks(["ddp2"])
-def test_a_streams_workers_draw_apart_only_if_asked(fabric):
+def test_a_streams_workers_draw_apart(fabric):
     for workers in (False, True):
         fabric.seed_everything(0, workers=workers)
         loader = DataLoader(Stream(range(30), shuffle=True), 30, num_workers=1)
         first, second = fabric.gather(one_pass(fabric.setup_dataloader(loader, use_distributed_sampler=False)))
-        assert (first != second) == workers
+        assert first != second
 
 
 @on_ranks(["ddp3"])
