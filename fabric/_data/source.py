@@ -12,6 +12,7 @@ from fabric._core.seeds import derive
 from fabric._data.batch_sharder import UnevenStep
 from fabric._data.cursor import Order
 from fabric._data.nested import call_set_epoch_seeded, has_set_epoch, nested_objects
+from fabric._parallel.rank_random import RankRandom
 
 Item = tuple[Any, int, UnevenStep | None]
 """A batch, the position after it, and how the ranks' batches differ in that step, if they do."""
@@ -22,6 +23,8 @@ Reading = tuple[Generator[Item, None, None], Callable[[], dict[str, Any]]]
 class Source(ABC):
     """Reads this rank's batches, in any order and from any position. Several readings may be open at once."""
 
+    rank_random: RankRandom
+    """Given at set-up."""
     per_rank: bool
     """Whether each rank has an order and a position of its own."""
     can_read_ahead = False

@@ -27,8 +27,8 @@ from fabric._core import tree
 from fabric._core.seeds import PrivateRandom, seeds_workers
 from fabric._data import workers
 from fabric._data.batch_sharder import UnevenStep
-from fabric._data.cpu_random import DrawOnCpu, has_default_device
 from fabric._data.cursor import Order
+from fabric._data.default_device import cpu_as_default_device
 from fabric._data.digests import Field, are_same_samples, fields
 from fabric._data.source import Item, Reading, Source
 from fabric._data.stream_check import StreamCheck
@@ -243,12 +243,8 @@ class StreamSource(Source):
                 private_random.restart(self.seed_for("stream", *parts, number))
             elif number == 1 and replayed > 1:  # nothing else runs during a replay, so the state is swapped only once
                 batches, replayed = itertools.islice(batches, replayed - 1, None), 0
-            with private_random:
-                if has_default_device():
-                    with DrawOnCpu():
-                        batch = next(batches, _END)
-                else:
-                    batch = next(batches, _END)
+            with private_random, cpu_as_default_device():
+                batch = next(batches, _END)
             if batch is _END:
                 return
             if number >= replayed:
