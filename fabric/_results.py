@@ -20,10 +20,10 @@ from typing_extensions import override
 
 from fabric._comm.reports import FINISHED, RETURN
 from fabric._core import shards, tree
-from fabric._core.callsite import warn
 from fabric._launch.failure import is_peer_loss
 from fabric._parallel.optim import parameters_of
 from fabric._parallel.unwrap import reduce_as_plain_module
+from fabric._parallel.zero import ZeROStep
 from fabric._step.module import original
 from fabric._step.optimizer import FabricOptimizer, find_record
 from fabric.errors import MismatchError
@@ -36,6 +36,8 @@ class PackedResult:
 
     pickled: bytes
     tensors: list[Tensor]
+    problem: str | None = None
+    """What the result lacks. The caller raises this, once it has kept the rest."""
 
     def unpack(self) -> Any:
         """Rebuild the result."""
@@ -51,12 +53,13 @@ def pack_result(result: Any, strategy: Strategy) -> PackedResult | None:
         if is_sender:
             raise
         pickler = _pickle(None)  # this rank's result is not sent anywhere, so it need not be picklable
+    problem = None
     if isinstance(strategy, ZeROStrategy):
         if _all_ranks_return(pickler.optimizers, strategy) and pickler.optimizers:
             _gather_optimizer_state(pickler.optimizers, strategy, keep=is_sender)
             pickler = _pickle(result)
-        elif is_sender and any(map(find_record, pickler.optimizers)):
-            warn(
+        elif is_sender and strategy.world_size > 1 and any(map(_is_sharded_by_zero, pickler.optimizers)):
+            problem = (
                 f"The returned optimizer has only rank {strategy.global_rank}'s part of its state, which ZeRO divides "
                 "among the ranks. To get all of it, return the optimizer from every rank."
             )
@@ -73,7 +76,12 @@ def pack_result(result: Any, strategy: Strategy) -> PackedResult | None:
     if not is_sender:
         return None
     tensors = [_on_cpu(tensor, full_tensors.get(id(tensor), tensor)) for tensor in pickler.tensors]
-    return PackedResult(pickler.file.getvalue(), tensors)
+    return PackedResult(pickler.file.getvalue(), tensors, problem)
+
+
+def _is_sharded_by_zero(optimizer: Optimizer) -> bool:
+    record = find_record(optimizer)
+    return record is not None and isinstance(record.step, ZeROStep)
 
 
 def _pickle(result: Any) -> "_Pickler":

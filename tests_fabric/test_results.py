@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.checkpoint import checkpoint
 
 from fabric import Fabric
-from fabric.errors import OutOfStepError
+from fabric.errors import OutOfStepError, UsageError
 from fabric.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy, ZeROStrategy
 from tests_fabric.helpers.harness import python
 
@@ -105,19 +104,39 @@ def test_only_sharded_results_need_every_rank():
 
 @pytest.mark.parametrize("shared_memory", ["0", "1"])
 @pytest.mark.parametrize("others", [lambda: None, sys.exit], ids=["return", "exit"])
-def test_under_zero_rank_zero_alone_may_return_its_optimizer(others, shared_memory, monkeypatch, tmp_path):
+def test_under_zero_one_ranks_optimizer_is_refused_but_kept(others, shared_memory, monkeypatch, tmp_path):
     def from_rank_zero(fabric):
-        warnings.showwarning = lambda message, *_: (tmp_path / "warning").write_text(str(message))
         result = train(fabric)
         return result if fabric.is_global_zero else others()
 
     with monkeypatch.context() as patch:
         patch.setenv("FABRIC_SHARED_MEMORY", shared_memory)
-        result = Fabric(accelerator="cpu", devices=3, strategy=STRATEGIES["zero"]()).launch(from_rank_zero)
+        patch.chdir(tmp_path)
+        with pytest.raises(UsageError, match="only rank 0's part.*from every rank") as caught:
+            Fabric(accelerator="cpu", devices=3, strategy=STRATEGIES["zero"]()).launch(from_rank_zero)
     model, optimizer = build()
     step(model, optimizer, torch.Tensor.backward)
-    torch.testing.assert_close(result.model.state_dict(), model.state_dict())
-    assert len(result.optimizer.state) < 4 and "only rank 0's part" in (tmp_path / "warning").read_text()
+    (file,) = tmp_path.iterdir()
+    for result in (caught.value.result, torch.load(file, weights_only=False)):
+        torch.testing.assert_close(result.model.state_dict(), model.state_dict())
+
+
+def test_weights_that_cannot_be_copied_back_are_kept(monkeypatch, tmp_path):
+    def replace_the_head(fabric, model, result):
+        model[1] = nn.Linear(2, 3)
+        nn.init.ones_(model[0].weight)
+        return result(model)
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    launch = partial(Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch, replace_the_head, model)
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        assert launch(lambda model: {"model": model})["model"][0].weight.sum() == 4
+        assert launch(lambda model: (0.5, model.state_dict()))[1]["0.weight"].sum() == 4
+        with pytest.raises(UsageError, match="(?s)Sequential .* is unchanged.*return it.*fabric-rescued"):
+            launch(lambda model: None)
+    (file,) = tmp_path.iterdir()
+    assert torch.load(file)["0.weight"].sum() == 4 and torch.load(file)["1.weight"].shape == (3, 2)
 
 
 def raise_a_tensor(fabric):

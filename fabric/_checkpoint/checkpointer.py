@@ -2,49 +2,65 @@
 
 A save has four stages:
 
-1. `capture` replaces each object by its state dict. `divergence` compares the replicas, and `layouts` records where
-   each tensor is.
+1. `capture` replaces each object by its state dict. `agreement` compares the ranks, and `layouts` records where each
+   tensor is.
 2. The ranks decide who writes what. For a folder, each takes its own shards (`folder.plan_writes`). What rank 0 writes,
    which for a single file is everything, is gathered to its CPU (`gathering`).
 3. A background save copies that content (`background`), and leaves the last stage to a thread.
 4. `single_file` or `folder` writes it under new names, and commits it with one rename.
 
 A load verifies the checksums, opens the checkpoint (`reading`), and hands its tree to `restore`.
+
+A save that has to be refused is still written, where it harms no good checkpoint, and only then raises.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, MutableMapping
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint import folder, frozen, manifest, numbered, plain_data, pretrained, reading, single_file
+from fabric._checkpoint import (
+    folder,
+    foreign_folder,
+    frozen,
+    manifest,
+    numbered,
+    optimizer_order,
+    plain_data,
+    pretrained,
+    reading,
+    single_file,
+    trained,
+)
+from fabric._checkpoint.agreement import disagreement
 from fabric._checkpoint.background import Background
-from fabric._checkpoint.capture import Capture, Filter, check_state, without_compile_prefix
-from fabric._checkpoint.divergence import diverged_tensors
+from fabric._checkpoint.capture import Capture, Filter, check_state
 from fabric._checkpoint.export_folder import parse_size
 from fabric._checkpoint.exporting import Exporter, check_dtype
 from fabric._checkpoint.gathering import gather_copies, gather_to_rank_zero
 from fabric._checkpoint.key_matching import Rename
 from fabric._checkpoint.layouts import SavedLayouts, with_layouts
 from fabric._checkpoint.omissions import Omissions
-from fabric._checkpoint.pickle_warnings import warn_of_pickles
+from fabric._checkpoint.rescue import rescue
 from fabric._checkpoint.restore import Restore
 from fabric._checkpoint.staging import Source
 from fabric._checkpoint.storage import StoragePath, wrap_errors
+from fabric._checkpoint.version import KEY
 from fabric._comm.communicator import Communicator
 from fabric._core import tree
 from fabric._core.callsite import warn
 from fabric._core.config import whole_number
+from fabric._core.log import logger
 from fabric._core.timeline import Activity
 from fabric._data.setup import LoaderSetup
-from fabric._parallel.optim import parameters_of
 from fabric._step.engine import GradientEngine
-from fabric._step.module import original
 from fabric._step.optimizer import find_record
 from fabric.errors import (
     CheckpointError,
@@ -52,9 +68,12 @@ from fabric.errors import (
     ConfigError,
     DamagedCheckpointError,
     IncompleteCheckpointError,
+    MismatchError,
+    UsageError,
 )
 
 _RESUME_TRIES = 10
+_DIVERGED = "diverged"
 
 
 class _FolderChangedError(Exception):
@@ -69,14 +88,18 @@ class Checkpointer:
         self._loaders = loaders
         self._comm = engine.strategy.comm
         self._background = Background(engine.strategy.accelerator.pins_memory)
+        self._loaded_paths: set[str] = set()
+        self._loaded_from: dict[str, set[str]] = {}
+        """On rank 0, for each folder that this run has loaded from, the numbered checkpoints that it had then."""
+        self._saved_steps: dict[str, int] = {}
+        """For each folder, the step that this run has last saved there, unless it has loaded from there since."""
 
     def save(self, path: Any, state: Mapping[str, Any], filter: Filter | None, blocking: bool) -> Future[None] | None:
         check_state(state, filter)
         with self._comm.long_call("save"):
             self._background.finish()
-            place = self._rank_zero_path(path)
-            with wrap_errors("saved", place):
-                return self._save(place, state, filter, blocking, after_commit=lambda: None, record_omissions=False)
+            with self._path_to_write(path) as place, wrap_errors("saved", place):
+                return self._save(place, state, filter, blocking)
 
     def checkpoint(
         self, path: Any, state: Mapping[str, Any], step: int, keep: int | None, filter: Filter | None, blocking: bool
@@ -86,18 +109,55 @@ class Checkpointer:
             keep = whole_number("keep", keep)
         check_state(state, filter)
 
-        def prune() -> None:
-            with wrap_errors("cleared of old checkpoints", directory):
-                numbered.prune(place, step, keep, replaced)
-
         with self._comm.long_call("checkpoint"):
             self._background.finish()
             self._comm.checked_all_gather(step, describe=lambda: [f"step={step}"])
-            directory = self._rank_zero_path(path)
-            place = numbered.path_for(directory, step, self._strategy.sharded_checkpoints)
+            with self._path_to_write(path) as directory:
+                return self._save_numbered(directory, state, step, keep, filter, blocking)
+
+    def _save_numbered(
+        self,
+        directory: StoragePath,
+        state: Mapping[str, Any],
+        step: int,
+        keep: int | None,
+        filter: Filter | None,
+        blocking: bool,
+    ) -> Future[None] | None:
+        key, place = _folder_key(directory), numbered.path_for(directory, step, self._strategy.sharded_checkpoints)
+
+        def prune() -> None:
+            with wrap_errors("cleared of old checkpoints", directory):
+                # A later one that has appeared since the load is another job's, which has not been left behind.
+                numbered.supersede(place, self._loaded_from.get(key, set()).intersection(later))
+                self._loaded_from.get(key, set()).discard(place.name)
+                numbered.prune(place, step, keep, replaced)
+
+        with wrap_errors("saved", place):
+            later = _on_rank_zero(self._comm, lambda: numbered.later_than(directory, step))
+            continues_the_run = key in self._loaded_from and step >= self._saved_steps.get(key, 0)
+            if longer_runs := self._comm.broadcast(later and not continues_the_run and later[0]):
+                raise self._refuse_new_run(place, longer_runs, state, filter)
+            replaced = _on_rank_zero(self._comm, lambda: numbered.prepare(directory, step))
+            future = self._save(place, state, filter, blocking, after_commit=prune, record_omissions=True)
+        self._saved_steps[key] = step
+        return future
+
+    def _refuse_new_run(
+        self, place: StoragePath, later: str, state: Mapping[str, Any], filter: Filter | None
+    ) -> CheckpointError:
+        """Save a new run in a folder beside the older one's, and return the error that says so."""
+        try:
             with wrap_errors("saved", place):
-                replaced = _on_rank_zero(self._comm, lambda: numbered.prepare(directory, step))
-                return self._save(place, state, filter, blocking, after_commit=prune, record_omissions=True)
+                other = StoragePath.of(self._from_rank_zero(lambda: str(numbered.unused_folder_beside(place.parent))))
+                self._save(other / place.name, state, filter, blocking=True, record_omissions=True)
+            kept = f"This run's checkpoint is in {other} instead: resume from that folder, or give another new one."
+        except CheckpointError as error:
+            kept = f"Give this run a folder of its own. A save beside that one has failed: {error}"
+        return CheckpointError(
+            f"{place.parent} holds {later} of a longer run, which resume() would prefer to {place.name}. {kept} To "
+            "continue the longer run, call fabric.resume() first."
+        )
 
     def _save(
         self,
@@ -105,28 +165,60 @@ class Checkpointer:
         state: Mapping[str, Any],
         filter: Filter | None,
         blocking: bool,
-        after_commit: Callable[[], None],
-        record_omissions: bool,
+        after_commit: Callable[[], None] = lambda: None,
+        record_omissions: bool = False,
     ) -> Future[None] | None:
-        strategy, sharded = self._strategy, self._strategy.sharded_checkpoints
+        _on_rank_zero(self._comm, lambda: _check_target(place, self._strategy.sharded_checkpoints))
+        capture, saved = self._capture(state, filter)
+        lost = self._trained_but_omitted(state, capture.omissions) if filter and record_omissions else []
+        if filter and lost:
+            capture, saved = self._capture(state, trained.also_keeping(filter, lost))
+        saved = optimizer_order.with_names(with_layouts(saved, self._strategy.root_device), state)
+        if filter and record_omissions:
+            capture.omissions.checksums = frozen.checksums(state, capture.omissions, self._comm)
+            saved = capture.omissions.attach_to(saved)
+
+        if problem := disagreement(self._engine, capture.parameters, plain_data.find(Optimizer, state).values()):
+            aside = place.parent / f"{place.name}.{_DIVERGED}"
+            self._write(aside, saved)
+            raise MismatchError(
+                f"{problem}\nThe earlier checkpoints are untouched. This state, with the lowest rank's values, is in "
+                f"{aside}, which fabric.load() reads."
+            )
+        if lost:
+            self._write(place, saved)
+            raise UsageError(
+                f"The filter leaves out {len(lost)} trained parameter(s), such as {tree.show_path(lost[0], 'state')}, "
+                "so a resume would lose their training. `lambda name, value: value.requires_grad` keeps those that are "
+                f"not frozen; keep any others by name. {place} has been saved with them, and can be resumed."
+            )
+        return self._write(place, saved, blocking, after_commit)
+
+    def _capture(self, state: Mapping[str, Any], filter: Filter | None) -> tuple[Capture, dict[str, Any]]:
         # A NaN gradient norm that has not been reported yet must stop the save, or it would replace a good checkpoint.
         self._comm.run_or_raise_all(lambda: self._engine.norm_checks.check(wait=True))
-        _on_rank_zero(self._comm, lambda: _check_target(place, sharded))
-
         capture = Capture(self._engine, self._loaders)
-        saved = with_layouts(capture.run(state, filter), strategy.root_device)
-        self._warn_if_diverged(capture.parameters)
-        if record_omissions:
-            if filter:
-                capture.omissions.checksums = frozen.checksums(state, capture.omissions, self._comm)
-            saved = capture.omissions.attach_to(saved)
-            _on_rank_zero(self._comm, lambda: _warn_if_trained(capture.omissions, state))
+        with self._optimizers_in_call("save"):
+            return capture, capture.run(state, filter)
 
+    def _trained_but_omitted(self, state: Mapping[str, Any], omissions: Omissions) -> list[tree.Path]:
+        """A resume accepts what the filter has left out, so this is the moment to find that it could not be exact."""
+        parameters = trained.trained_by([*plain_data.find(Optimizer, state).values(), *self._set_up_optimizers()])
+        by_rank = self._comm.distinct_objects(trained.left_out(state, omissions, parameters))
+        return list(dict.fromkeys(path for paths in by_rank for path in paths))
+
+    def _write(
+        self,
+        place: StoragePath,
+        saved: dict[str, Any],
+        blocking: bool = True,
+        after_commit: Callable[[], None] = lambda: None,
+    ) -> Future[None] | None:
+        strategy = self._strategy
         plan = None
-        if sharded:
+        if strategy.sharded_checkpoints:
             plan, saved = folder.plan_writes(saved, self._comm, strategy.local_shards)
         values = gather_to_rank_zero(saved, strategy.is_global_zero, background=not blocking)
-        _on_rank_zero(self._comm, lambda: warn_of_pickles(values))
         if not blocking:
             plan, values = self._comm.run_or_raise_all(lambda: self._background.snapshot((plan, values)))
 
@@ -144,41 +236,31 @@ class Checkpointer:
         strategy.accelerator.wait(strategy.root_device)  # the snapshot's copies from the device are asynchronous
         return self._background.start(self._comm.for_background(write))
 
-    def _warn_if_diverged(self, parameters: dict[str, Tensor]) -> None:
-        """Compare the replicas of what was set up. Nothing keeps any other module equal, so it may differ by design."""
-        set_up = {parameter for grad_sync in self._engine.registry.grad_syncs for parameter in grad_sync.parameters}
-        names = diverged_tensors({name: p for name, p in parameters.items() if p in set_up}, self._strategy)
-        if names and self._strategy.is_global_zero:
-            shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
-            warn(
-                f"The replicas of {len(names)} parameter(s) have diverged, and differ between ranks: {shown}. The "
-                "checkpoint holds the lowest rank's values. Look for code that changes weights or gradients on some "
-                "ranks only, or for a faulty device. fabric.diverged_parameters(model) checks this at any step."
-            )
-
     def save_pretrained(self, path: Any, model: nn.Module, dtype: torch.dtype | None, max_shard_size: Any) -> None:
         _check_module("save_pretrained(folder, model)", model)
         check_dtype(dtype)
         exporter = Exporter(self._comm, dtype, parse_size(max_shard_size))
-        with self._comm.long_call("save_pretrained"):
-            place = self._rank_zero_path(path)
-            weights = self._weights(model)
+        with self._comm.long_call("save_pretrained"), self._path_to_write(path) as place:
+            weights, problem = self._weights(model)
             with wrap_errors("saved", place):
-                exporter.run(place, model, weights)
+                exporter.run(place / _DIVERGED if problem else place, model, weights, self._set_up_optimizers())
+            if problem:
+                raise MismatchError(f"{problem}\nThe export, with the lowest rank's values, is in {place / _DIVERGED}.")
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         _check_module("full_state_dict(model)", model)
         with self._comm.long_call("full_state_dict"):
-            weights = gather_copies(self._weights(model), self._strategy.is_global_zero)
+            live, problem = self._weights(model)
+            weights = gather_copies(live, self._strategy.is_global_zero)
+            if problem:
+                kept = self._from_rank_zero(lambda: rescue("The state dict, with the lowest rank's values,", weights))
+                raise MismatchError(f"{problem}\n{kept}")
         return {} if weights is None else weights
 
-    def _weights(self, model: nn.Module) -> dict[str, Any]:
-        """The state dict that a checkpoint would hold of a model, after the same checks. Its tensors are still live."""
-        self._comm.run_or_raise_all(lambda: self._engine.norm_checks.check(wait=True))
-        capture = Capture(self._engine, self._loaders)
-        weights = capture.run({"model": model}, None)["model"]
-        self._warn_if_diverged(capture.parameters)
-        return weights
+    def _weights(self, model: nn.Module) -> tuple[dict[str, Any], str | None]:
+        """The state dict that a checkpoint would hold of a model, still live, and what the ranks disagree in."""
+        capture, saved = self._capture({"model": model}, None)
+        return saved["model"], disagreement(self._engine, capture.parameters, ())
 
     def load(
         self, path: Any, state: MutableMapping[str, Any] | None, strict: bool, weights_only: bool, verify: bool
@@ -186,7 +268,11 @@ class Checkpointer:
         state = {} if state is None else state
         check_state(state)
         with self._comm.long_call("load", Activity.LOADING):
-            return self._load(self._rank_zero_path(path), strict, weights_only, verify, Restore.plan_state, state)
+            place = self._path_to_read(path)
+            unused = self._load(place, strict, weights_only, verify, Restore.plan_state, state)
+            if state:
+                self._note_load_from(place.parent, _numbered_names(place.parent) if self._comm.rank == 0 else set())
+            return unused
 
     def load_raw(
         self,
@@ -206,7 +292,7 @@ class Checkpointer:
         if rename is not None and not isinstance(obj, nn.Module):
             raise ConfigError("rename= is for the keys of a module, and an optimizer's state has none. Remove it.")
         with self._comm.long_call("load_raw", Activity.LOADING):
-            place = self._rank_zero_path(path)
+            place = self._path_to_read(path)
             if not isinstance(obj, nn.Module):
                 self._load(place, strict, weights_only, verify, Restore.plan_object, obj)
                 return
@@ -222,7 +308,7 @@ class Checkpointer:
         check_state(state)
         with self._comm.long_call("resume", Activity.LOADING):
             self._background.wait()
-            directory = self._rank_zero_path(path)
+            directory = self._path_to_read(path)
 
             def load(place: StoragePath) -> None:
                 self._load(place, strict, weights_only, verify, Restore.plan_state, state)
@@ -237,19 +323,19 @@ class Checkpointer:
     def _load_newest(self, directory: StoragePath, load: Callable[[StoragePath], Any]) -> int | None:
         def from_rank_zero(work: Callable[[], Any]) -> Any:
             with wrap_errors("read", directory):
-                return self._comm.broadcast(_on_rank_zero(self._comm, work))
+                return self._from_rank_zero(work)
 
         def contents(name: str) -> Any:
             return numbered.listing(directory), reading.identity(directory / name)
 
         listing = from_rank_zero(lambda: numbered.listing(directory))
-        if not listing:
-            from_rank_zero(lambda: numbered.warn_of_nothing_to_resume(directory))
+        names = {name for _, name in listing}
         damage = []
         for step, name in listing:
             identity = from_rank_zero(partial(reading.identity, directory / name))
             try:
                 load(directory / name)
+                self._note_load_from(directory, names)
                 return step
             except CheckpointError as error:
                 if from_rank_zero(partial(contents, name)) != (listing, identity):
@@ -266,7 +352,13 @@ class Checkpointer:
                     warn(f"Passing over the checkpoint of step {step}. {cause}")
         if damage:
             raise DamagedCheckpointError("\n  ".join([f"Every checkpoint in {directory} is damaged:", *damage]))
+        from_rank_zero(lambda: numbered.check_is_new_run(directory, self._loaded_paths))
+        self._note_load_from(directory, names)
         return None
+
+    def _note_load_from(self, directory: StoragePath, names: set[str]) -> None:
+        self._loaded_from[_folder_key(directory)] = names
+        self._saved_steps.pop(_folder_key(directory), None)
 
     def _load(
         self,
@@ -290,33 +382,103 @@ class Checkpointer:
             read = partial(reading.read, place, read_file, self._comm.rank, self._comm.size, weights_only)
         else:
             check, read = files.verify, partial(files.open, weights_only, verify)
-        with wrap_errors("loaded", place):
+        with wrap_errors("loaded", place), self._optimizers_in_call("load"):
             identity = _on_rank_zero(self._comm, lambda: reading.identity(place) if files is None else None)
             if verify:
                 on_all_ranks(lambda: check(self._comm.rank, self._comm.size))
             saved = on_all_ranks(read)
             _on_rank_zero(self._comm, lambda: _check_not_replaced(place, identity))
+            if isinstance(target, Mapping):
+                saved = on_all_ranks(lambda: _with_keys_of(target, saved, place))
             layouts = SavedLayouts(saved, self._strategy, target)
             restore = Restore(Source(str(place), layouts, self._strategy, strict, mapped), self._engine, self._loaders)
-            unused = on_all_ranks(lambda: plan(restore, target, saved))
             try:
+                unused = on_all_ranks(lambda: plan(restore, target, saved))
+                if strict and isinstance(target, Mapping):
+                    omissions = Omissions.of(saved)
+                    frozen.check_unchanged(str(place), target, omissions, restore.planned_tensors(), self._comm)
                 on_all_ranks(restore.attempt)
             except BaseException:
                 restore.undo()
                 raise
             on_all_ranks(restore.apply)
-            if isinstance(target, Mapping):
-                frozen.warn_if_changed(str(place), target, Omissions.of(saved), self._comm)
         _forget_interrupted_steps(target)
+        self._loaded_paths.add(str(place))
         return unused
 
-    def _rank_zero_path(self, path: Any) -> StoragePath:
-        """The path that rank 0 gave. The ranks' paths can differ, for instance if they contain the current time."""
+    def _set_up_optimizers(self) -> list[Optimizer]:
+        return [record.optimizer for record in self._engine.registry.optimizers]
+
+    @contextlib.contextmanager
+    def _optimizers_in_call(self, call: Literal["save", "load"]) -> Iterator[None]:
+        """Tell all set-up optimizers, since an object of the state may ask any of them for its state dict."""
+        steps = [record.step for record in self._engine.registry.optimizers]
+        for step in steps:
+            step.checkpoint_call = call
+        try:
+            yield
+        finally:
+            for step in steps:
+                step.checkpoint_call = None
+
+    def _from_rank_zero(self, work: Callable[[], Any]) -> Any:
+        return self._comm.broadcast(_on_rank_zero(self._comm, work))
+
+    def _path_to_read(self, path: Any) -> StoragePath:
+        place, error = self._rank_zero_path(path)
+        if error:
+            raise error
+        return place
+
+    @contextlib.contextmanager
+    def _path_to_write(self, path: Any) -> Iterator[StoragePath]:
+        place, error = self._rank_zero_path(path)
+        yield place
+        if error:
+            self._background.finish()
+            raise error
+
+    def _rank_zero_path(self, path: Any) -> tuple[StoragePath, MismatchError | None]:
+        """The path that rank 0 gave, and an error if each rank means a file of its own.
+
+        The ranks' paths may also differ by chance, for instance if they contain the current time.
+        """
         place = self._comm.run_or_raise_all(lambda: StoragePath.of(path))
-        first, *others = self._comm.all_gather_object(str(place))
-        if self._comm.rank == 0 and (other := next((text for text in others if text != first), None)):
-            warn(f"Rank 0 gave the path {first}, and another rank {other}. Rank 0's is used. Give the same on all.")
-        return place if first == str(place) else StoragePath.of(first)
+        paths = self._comm.all_gather_object(str(place))
+        first, error = paths[0], None
+        if len(paths) > 1 and _differ_by_rank_number(paths):
+            error = MismatchError(
+                f"Rank 0 gave the path {first} and rank 1 gave {paths[1]}, but a checkpoint is one for the whole job, "
+                "and only rank 0's path is used. Give all ranks the same one. For a file of each rank's own, use "
+                "torch.save and torch.load."
+            )
+        elif self._comm.rank == 0 and len(set(paths)) > 1:
+            logger.info("the ranks gave different paths, and all use rank 0's, %s", first)
+        return place if first == str(place) else StoragePath.of(first), error
+
+
+def _differ_by_rank_number(paths: list[str]) -> bool:
+    """Whether these are the paths of a pattern such as `f"state-{rank}.ckpt"`."""
+    return any(
+        all(path == f"{paths[0][: zero.start()]}{rank}{paths[0][zero.end() :]}" for rank, path in enumerate(paths))
+        for zero in re.finditer(r"(?<!\d)0(?!\d)", paths[0])
+    )
+
+
+def _folder_key(directory: StoragePath) -> str:
+    return os.path.realpath(directory.path) if directory.local else str(directory)
+
+
+def _numbered_names(directory: StoragePath) -> set[str]:
+    try:
+        return {name for _, name in numbered.listing(directory)}
+    except Exception:  # a load needs no right to list its folder, and a web server has none to list
+        return set()
+
+
+def _with_keys_of(state: Any, saved: Any, place: StoragePath) -> Any:
+    is_foreign = type(saved) is dict and KEY not in saved and reading.is_foreign_folder(place)
+    return foreign_folder.with_number_keys(saved, state) if is_foreign else saved
 
 
 def _on_rank_zero(comm: Communicator, work: Callable[[], Any]) -> Any:
@@ -329,25 +491,6 @@ def _forget_interrupted_steps(loaded: Any) -> None:
     for _, leaf in tree.leaves(loaded):
         if isinstance(leaf, Optimizer) and (record := find_record(leaf)):
             record.is_half_stepped, record.steps = False, 0
-
-
-def _warn_if_trained(omissions: Omissions, state: Mapping[str, Any]) -> None:
-    """A resume accepts what the filter has left out, so this is the moment to say that it could not be exact."""
-    if not omissions.names:
-        return
-    optimizers = [leaf for leaf in plain_data.leaves(state) if isinstance(leaf, Optimizer)]
-    trained = {p for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
-    for key in omissions.names:
-        if not isinstance(state[key], nn.Module):
-            continue
-        omitted, parameters = omissions.inside((key,)), original(state[key]).named_parameters(remove_duplicate=False)
-        by_name = {without_compile_prefix(name): parameter for name, parameter in parameters}
-        lost = trained - {parameter for name, parameter in by_name.items() if name not in omitted}
-        if names := [name for name, parameter in by_name.items() if parameter in lost]:
-            warn(
-                f"The filter leaves {len(names)} trained parameter(s) out of state[{key!r}], such as {names[0]!r}, so "
-                "a resume will lose their training. `lambda name, value: value.requires_grad` keeps all that train."
-            )
 
 
 def _check_not_replaced(place: StoragePath, identity: Any) -> None:

@@ -7,15 +7,17 @@ tensors that it picks, such as a head that was trained in full, are gathered lat
 """
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fabric._checkpoint.export_folder import ADAPTER_STEM
 from fabric._checkpoint.export_formats import Export, files_written_by
+from fabric._checkpoint.trained import trained_by
 from fabric._core import shards
-from fabric._core.callsite import warn
 from fabric._core.optional import is_instance
 from fabric._core.torch_private import without_wrapper_names
 from fabric._parallel.unwrap import plain_class
@@ -73,16 +75,17 @@ def adapter_exports(module: Any, weights: dict[str, Tensor]) -> list[Export]:
     return exports
 
 
-def warn_if_training_is_left_out(module: Any, weights: dict[str, Tensor], exports: list[Export]) -> None:
-    """Warn of base weights that were unfrozen by hand, which peft does not count as part of any adapter."""
+def trained_base_weights(
+    module: Any, weights: dict[str, Tensor], exports: list[Export], optimizers: Collection[Optimizer]
+) -> list[str]:
+    """The names of base weights that were unfrozen by hand, which peft does not count as part of any adapter."""
+    trained = trained_by(optimizers).intersection(module.parameters())
+    if not trained:  # its optimizer was not set up, or is gone
+        trained = {parameter for parameter in module.parameters() if parameter.requires_grad}
     exported = {id(tensor) for export in exports for tensor in export.tensors.values()}
-    trained = [without_wrapper_names(name) for name, parameter in module.named_parameters() if parameter.requires_grad]
-    in_base = [name for name in trained if name in weights and not _names_an_adapter(module, name)]
-    if lost := [name for name in in_base if id(weights[name]) not in exported]:
-        warn(
-            f"The adapter leaves out {len(lost)} parameter(s) that require grad, such as {lost[0]!r}. If they were "
-            "trained, list their modules in the adapter's modules_to_save, or keep them with fabric.save()."
-        )
+    names = [without_wrapper_names(name) for name, parameter in module.named_parameters() if parameter in trained]
+    in_base = [name for name in names if name in weights and not _names_an_adapter(module, name)]
+    return [name for name in in_base if id(weights[name]) not in exported]
 
 
 def _is_peft_model(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 from torch import Tensor
 
 from fabric._checkpoint.storage import StoragePath, Writer, clear_temporaries
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric.errors import CheckpointError, ConfigError
 
 ADAPTER_STEM, ADAPTER_CONFIG = "adapter_model", "adapter_config.json"
@@ -113,9 +113,11 @@ class ExportFolder:
             temporary.rename(self.place / name)
         self._staged = {}
         if sets_aside:
-            warn(
-                f"{self.place} held an adapter, which from_pretrained would have applied to the new weights. Its "
-                f"{ADAPTER_CONFIG} is now {ADAPTER_CONFIG}.old. Give an adapter and a full model a folder each."
+            logger.info(
+                "%s held an adapter, which from_pretrained would have applied to the new weights. Its %s is now %s.",
+                self.place,
+                ADAPTER_CONFIG,
+                f"{ADAPTER_CONFIG}.old",
             )
 
     def _indexed_files(self) -> set[str]:

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from fabric._checkpoint.export_folder import as_json
-from fabric._core.callsite import warn
 from fabric._core.optional import is_instance, is_transformers_model
 from fabric._core.quantized import is_wrapper
 from fabric._parallel.unwrap import plain_class
@@ -38,6 +37,8 @@ class Export:
     subfolder: str | None = None
     loader_applies_adapter: bool = False
     """Whether `from_pretrained` would load an adapter that is in the same folder on top of these weights."""
+    remark: str | None = None
+    """A line of information for the user."""
 
 
 def model_export(module: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> Export:
@@ -53,7 +54,7 @@ def model_export(module: Any, weights: dict[str, Tensor], dtype: torch.dtype | N
         _check_described(module.config, packed)
         config = json.loads(module.to_json_string()) | {"_class_name": plain_class(module).__name__}
         return Export("diffusion_pytorch_model", weights, {"config.json": as_json(config)})
-    return Export("model", weights, _other_configuration(module))
+    return _other_export(module, weights)
 
 
 def files_written_by(save: Callable[[str], Any]) -> dict[str, bytes]:
@@ -104,18 +105,18 @@ def _check_described(config: Any, packed: str | None) -> None:
         )
 
 
-def _other_configuration(module: nn.Module) -> dict[str, bytes]:
-    """The `config` of a model of the user's own, or the arguments that `PyTorchModelHubMixin` has recorded."""
+def _other_export(module: nn.Module, weights: dict[str, Tensor]) -> Export:
+    """A model of the user's own has its `config`, or the arguments that `PyTorchModelHubMixin` has recorded."""
     config: Any = getattr(module, "_hub_mixin_config", None) or getattr(module, "config", None)
     if config is None:
-        return {}
+        return Export("model", weights, {})
     if callable(getattr(config, "save_pretrained", None)):
-        return files_written_by(config.save_pretrained)
+        return Export("model", weights, files_written_by(config.save_pretrained))
     try:
-        return {"config.json": as_json(json.loads(json.dumps(config, default=_as_dict)))}
+        return Export("model", weights, {"config.json": as_json(json.loads(json.dumps(config, default=_as_dict)))})
     except (TypeError, ValueError) as error:
-        warn(f"The export has no config.json, because the model's config cannot be written as JSON: {error}")
-        return {}
+        remark = f"the export has no config.json, because the model's config cannot be written as JSON: {error}"
+        return Export("model", weights, {}, remark=remark)
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

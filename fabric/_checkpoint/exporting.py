@@ -5,12 +5,13 @@ whatever can be refused is refused then. No rank ever holds more than one gather
 still takes part in the file's remaining all-gathers, so that the error reaches the other ranks.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fabric._checkpoint import export_adapters, safetensors_writer
 from fabric._checkpoint.export_folder import ExportFolder, split_into_files
@@ -19,11 +20,13 @@ from fabric._checkpoint.gathering import gather_tensor
 from fabric._checkpoint.storage import StoragePath
 from fabric._comm.communicator import Communicator
 from fabric._core import shards
+from fabric._core.log import logger
 from fabric._core.torch_private import inner_tensors, uncompiled
 from fabric._step.module import FabricModule, original
 from fabric.errors import CheckpointError, ConfigError, UsageError
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_TRAINED_BASE = "trained_base_weights"
 _SAME_EXPORT = "Every rank must export the same model, with the same arguments."
 
 
@@ -39,10 +42,30 @@ class Exporter:
     def __init__(self, comm: Communicator, dtype: torch.dtype | None, max_bytes: int) -> None:
         self._comm, self._dtype, self._max_bytes = comm, dtype, max_bytes
 
-    def run(self, place: StoragePath, model: nn.Module, weights: dict[str, Any]) -> None:
-        """Export a model, whose state dict is `weights`."""
+    def run(
+        self, place: StoragePath, model: nn.Module, weights: dict[str, Any], optimizers: Collection[Optimizer]
+    ) -> None:
+        """Export a model, whose state dict is `weights`. `optimizers` are those that may have trained it."""
+        module, exports = original(model), self._exports(model, weights)
+        lost: list[str] = []
+        if export_adapters.has_adapters(module):
+            lost = self._comm.broadcast(export_adapters.trained_base_weights(module, weights, exports, optimizers))
+        if lost:
+            exports.append(Export("model", {name: weights[name] for name in lost}, {}, _TRAINED_BASE))
+        self._write(place, exports)
+        if lost:
+            raise UsageError(
+                f"The adapter in {place} lacks {len(lost)} trained parameter(s) of the base model, such as "
+                f"{lost[0]!r}, so by itself it is not the trained model. They are in {place / _TRAINED_BASE}: load "
+                "that into the peft model too, with fabric.load_raw(..., strict=False). In future, list their modules "
+                "in the adapter's modules_to_save, or export model.merge_and_unload()."
+            )
+        for export in exports:
+            if export.remark and self._comm.rank == 0:
+                logger.info(export.remark)
+
+    def _write(self, place: StoragePath, exports: list[Export]) -> None:
         comm = self._comm
-        exports = self._exports(model, weights)
         layouts = comm.run_or_raise_all(lambda: [self._files(export) for export in exports])
         gathers = [
             f"gathers {name!r} of shape {list(tensor.shape)} for {file}"
@@ -81,9 +104,7 @@ class Exporter:
         if export_adapters.computes_prompts(module) and isinstance(wrapper, FabricModule):
             choose = wrapper._fabric_grad_sync.wrap_method(choose, "save_pretrained")
         with torch.no_grad():
-            exports = self._comm.run_or_raise_all(choose)
-        self._on_rank_zero(lambda: export_adapters.warn_if_training_is_left_out(module, weights, exports))
-        return exports
+            return self._comm.run_or_raise_all(choose)
 
     def _files(self, export: Export) -> dict[str, dict[str, Tensor]]:
         """For each file of weights, a meta tensor for each that it will hold."""

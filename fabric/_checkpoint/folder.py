@@ -89,11 +89,14 @@ def write(folder: StoragePath, plan: WritePlan, values: Any, comm: Communicator)
     def on_rank_zero(work: Callable[[], Any]) -> None:
         comm.run_or_raise_all(work if comm.rank == 0 else lambda: None)
 
+    def commit() -> None:
+        with stack:  # so that a failure has been cleared up by the time that the other ranks raise it
+            _commit(folder, plan, values, comm.size)
+
     with contextlib.ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(saves.under_way(folder, plan.save_id)))
         comm.run_or_raise_all(lambda: _write_shards(folder, plan, comm.rank))
-        on_rank_zero(lambda: _commit(folder, plan, values, comm.size))
-        on_rank_zero(stack.close)
+        on_rank_zero(commit)
 
 
 def _size_and_crc(writer: Writer) -> dict[str, int]:

@@ -7,16 +7,15 @@ module nor an optimizer.
 
 import io
 import pickle
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from fabric._checkpoint import manifest, metadata
-from fabric._checkpoint.lazy_tensor import LazyTensor, is_tensor
+from fabric._checkpoint import manifest, metadata, safe_values
+from fabric._checkpoint.lazy_tensor import LazyTensor
 from fabric._checkpoint.storage import StoragePath, damaged
-from fabric._core import tree
-from fabric._core.callsite import warn
 from fabric.errors import CheckpointError, FabricError
 
 _LIGHTNINGS_VALUES = "meta.pt"
@@ -38,7 +37,7 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], weights_o
         _insert(saved, index.paths.get(name, (name,)), LazyTensor(folder, shape, dtype, stored))
     for name, location in index.values.items():
         _insert(saved, index.paths.get(name, (name,)), _Value(_read_value(folder, name, location, weights_only)))
-    saved = _unflattened(saved, folder, ())
+    saved = _unflattened(saved)
     if (folder / _LIGHTNINGS_VALUES).kind():
         saved.update(read_file(folder / _LIGHTNINGS_VALUES))
     return saved
@@ -70,7 +69,8 @@ def _check_files(folder: StoragePath, index: metadata.Contents) -> None:
 def _read_value(folder: StoragePath, name: str, location: metadata.ShardLocation, weights_only: bool) -> Any:
     data = io.BytesIO((folder / location.file).read(location.start, location.length))
     try:
-        return torch.load(data, "cpu", weights_only=weights_only, mmap=False)
+        with safe_values.allowed():
+            return torch.load(data, "cpu", weights_only=weights_only, mmap=False)
     except (MemoryError, ImportError):
         raise
     except Exception as error:
@@ -95,21 +95,34 @@ def _insert(node: dict[Any, Any], path: tuple[str | int, ...], leaf: Any) -> Non
     node[path[-1]] = leaf
 
 
-def _unflattened(node: Any, folder: StoragePath, path: tree.Path) -> Any:
+def _unflattened(node: Any) -> Any:
     """In a path, an int is an index into a list, and the key of a dict has become text."""
     if not isinstance(node, dict):
         return node.value if isinstance(node, _Value) else node
-    items = {key: _unflattened(value, folder, (*path, key)) for key, value in node.items()}
+    items = {key: _unflattened(value) for key, value in node.items()}
     if items and all(isinstance(key, int) for key in items):
         return [items.get(position, {}) for position in range(max(items) + 1)]  # an empty dict leaves no entry
     if isinstance(items.get("param_groups"), list):
         items["state"] = _by_saved_key(items.get("state", {}), items["param_groups"])
-    elif items and all(key.isdecimal() and not is_tensor(v) and not isinstance(v, dict) for key, v in items.items()):
-        warn(
-            f"{folder} has the keys of {tree.show_path(path, 'state')} as text, such as {min(items)!r}, and they are "
-            "loaded so. If they were numbers, as a scheduler's milestones are, convert them after the load."
-        )
     return items
+
+
+def with_number_keys(saved: Any, live: Any) -> Any:
+    """`saved`, with keys that have become text turned back into integers wherever the live state has integers.
+
+    A scheduler's milestones, for one, would otherwise never be reached.
+    """
+    if not isinstance(live, torch.nn.Module | torch.optim.Optimizer | type) and hasattr(type(live), "state_dict"):
+        live = live.state_dict()
+    if type(saved) is list and isinstance(live, list | tuple):
+        return [*map(with_number_keys, saved, live), *saved[len(live) :]]
+    if type(saved) is not dict or not isinstance(live, Mapping):
+        return saved
+    are_numbers = all(isinstance(key, str) and key.removeprefix("-").isdecimal() for key in saved)
+    if are_numbers and live and all(type(key) is int for key in live):
+        saved = {int(key): value for key, value in saved.items()}
+    converted = {key: with_number_keys(value, live.get(key)) for key, value in saved.items()}
+    return Counter(converted) if isinstance(live, Counter) else converted
 
 
 def _by_saved_key(state: dict[str, Any], groups: list[Any]) -> dict[Any, Any]:

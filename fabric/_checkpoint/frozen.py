@@ -5,7 +5,7 @@ keeps a checksum of each frozen parameter that it leaves out: the sum of its bit
 `divergence.py`, it does not depend on the order of the elements, and so it is the same however the tensor is sharded.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,23 +15,25 @@ from fabric._checkpoint.capture import without_compile_prefix
 from fabric._checkpoint.omissions import Omissions
 from fabric._comm.communicator import Communicator
 from fabric._core import shards, tree
-from fabric._core.callsite import warn
 from fabric._core.flat import as_bytes
 from fabric._step.module import original
+from fabric.errors import CheckpointError
 
 Checksums = dict[tree.Path, tuple[str, int]]
 """For the path of each parameter in the state, its dtype and its sum."""
 _MAX_CHUNK = 2**20
 
 
-def checksums(state: Mapping[str, Any], omissions: Omissions, comm: Communicator) -> Checksums:
+def checksums(
+    state: Mapping[str, Any], omissions: Omissions, comm: Communicator, skipped: Collection[Tensor] = frozenset()
+) -> Checksums:
     """Those of the frozen parameters that were left out of the state's modules. All ranks call this."""
     parameters = {
         (key, without_compile_prefix(name)): parameter
         for key in omissions.names
         if isinstance(state.get(key), nn.Module)
         for name, parameter in original(state[key]).named_parameters()
-        if not parameter.requires_grad and _has_plain_values(parameter)
+        if not parameter.requires_grad and parameter not in skipped and _has_plain_values(parameter)
     }
     omitted = {key: omissions.inside((key,)) for key in omissions.names}
     own = {
@@ -48,19 +50,25 @@ def checksums(state: Mapping[str, Any], omissions: Omissions, comm: Communicator
     return totals
 
 
-def warn_if_changed(name: str, state: Mapping[str, Any], omissions: Omissions, comm: Communicator) -> None:
-    """Compare the live parameters with the checkpoint `name`. One that now has another dtype cannot be compared."""
+def check_unchanged(
+    name: str, state: Mapping[str, Any], omissions: Omissions, loaded: Collection[Tensor], comm: Communicator
+) -> None:
+    """Raise on all ranks unless the live parameters are those that the checkpoint `name` has left out.
+
+    Those that will be `loaded` under another name are not compared, nor is one that now has another dtype.
+    """
     if not omissions.checksums:
         return
     changed = []
-    for path, (dtype, total) in checksums(state, omissions, comm).items():
+    for path, (dtype, total) in checksums(state, omissions, comm, loaded).items():
         saved_dtype, saved_total = omissions.checksums.get(path, (None, None))
         if dtype == saved_dtype and total != saved_total:
             changed.append(path)
-    if changed and comm.rank == 0:
-        warn(
+    if changed:
+        raise CheckpointError(
             f"{name} leaves out frozen weights, and {len(changed)} of them had other values when it was saved, such as "
-            f"{tree.show_path(changed[0], 'state')}. Load the same pretrained weights first, with fabric.load_raw()."
+            f"{tree.show_path(changed[0], 'state')}. Load the same pretrained weights first, with fabric.load_raw(). "
+            "To go on with the present ones, pass strict=False."
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from fabric._checkpoint import manifest, numbered, reading, single_file
+from fabric._checkpoint import manifest, numbered, reading, safe_values, single_file
 from fabric._checkpoint.lazy_tensor import is_tensor
 from fabric._checkpoint.storage import StoragePath, damaged, wrap_errors
 from fabric._checkpoint.version import KEY
@@ -67,7 +67,7 @@ def _outline(place: StoragePath, weights_only: bool) -> Any:
     if kind == "safetensors":
         return _safetensors_outline(place)
     if kind == "zip" and weights_only:
-        with place.open() as file:
+        with place.open() as file, safe_values.allowed():
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         unread = [(type(name, (_Unread,), {}), name) for name in names]
     with torch.serialization.safe_globals(unread), torch.serialization.skip_data():  # type: ignore[arg-type]

@@ -61,7 +61,7 @@ def match(saved: Mapping[Any, Any], module: nn.Module, rename: Rename | None, ho
             weight_checks.check_prompt_is_not_computed(names.prompt_encoder)
     elif not omitted.isdisjoint(names.of_adapters) and not names.of_adapters.issuperset(matched):
         weight_checks.check_adapters_ignore_the_base(module)
-    weight_checks.check_ties(matched, names.entries, names.base)
+    weight_checks.check_ties(matched, names.entries)
     unused = [key for key in matched if key not in names.live]
     weight_checks.check_scales_are_used(matched, names.entries, unused, module)
     return Match(matched, omitted)

@@ -1,17 +1,26 @@
-"""A folder of checkpoints that are named by step."""
+"""A folder of checkpoints that are named by step.
+
+`resume` takes the highest step, so the folder must hold one line of training. A new run may therefore not save below
+an older run's steps. A run that has gone back to an earlier checkpoint may: the later ones that it has left behind get
+an empty file beside them, NAME.superseded, and from then on are neither resumed nor deleted.
+"""
 
 import contextlib
+import itertools
 import os
 import re
+from collections.abc import Collection, Iterable
 
 from fabric._checkpoint import copying, manifest, saves, single_file
 from fabric._checkpoint.storage import StoragePath, clear_temporaries
-from fabric._core.callsite import warn
-from fabric.errors import ConfigError
+from fabric.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 
 NAME = r"checkpoint-(\d{8}|[1-9]\d{8,})\.(?:ckpt|shards)"
-_USUAL_NAME = re.compile(r"\.(ckpt|shards|pth?|pth\.tar|safetensors)$|^(checkpoint|ckpt|(global_)?step)[-_]?\d+$")
-_MAX_ENTRIES_TRIED = 200
+_SUPERSEDED = ".superseded"
+_LATEST = r"(last|latest)([-_](checkpoint|ckpt))?|checkpoint"
+_COUNTED = r"(.*[-_])?(checkpoint|ckpt|step|epoch|iter)[-_=]?0*[1-9]\d*"
+_NAME_OF_PROGRESS = re.compile(rf"({_LATEST}|{_COUNTED})(?P<ending>\.(ckpt|shards|pth?|pth\.tar|safetensors))?")
+"""What other programs call the checkpoints of a run under way. `init.pt`, say, is no sign of one."""
 
 
 def path_for(folder: StoragePath, step: int, sharded: bool) -> StoragePath:
@@ -20,27 +29,39 @@ def path_for(folder: StoragePath, step: int, sharded: bool) -> StoragePath:
 
 
 def listing(folder: StoragePath) -> list[tuple[int, str]]:
-    """The steps and names of the folder's checkpoints, the newest first."""
+    """The steps and names of the folder's checkpoints that are not superseded, the newest first."""
     if folder.kind() not in (None, "directory") or manifest.holds_checkpoint(folder):
         raise ConfigError(
             f"{folder} is one checkpoint or file, not a folder of numbered ones. Use fabric.load() or save()."
         )
-    matches = filter(None, (re.fullmatch(NAME, name) for name in copying.readable_names(folder)))
+    names = set(copying.readable_names(folder))
+    matches = filter(None, (re.fullmatch(NAME, name) for name in names if name + _SUPERSEDED not in names))
     return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
 
 
-def warn_of_nothing_to_resume(folder: StoragePath) -> None:
-    """`folder` has no numbered checkpoint. Warn if it looks as though the caller expects one."""
-    if link := _dangling_link(folder):
-        warn(
-            f"{link} is a link to {os.readlink(link.path)}, which does not exist, so there is nothing to resume and "
-            "the run starts from the beginning. Check that its storage is mounted."
+def check_is_new_run(folder: StoragePath, loaded: Collection[str]) -> None:
+    """`folder` has no numbered checkpoint that loads. Raise if a run is or should be there.
+
+    `loaded` are the paths that this run has read. One of those is where it starts, and no run that it would lose.
+    """
+    places = [folder / name for _, name in listing(folder)]
+    if link := next(filter(None, map(_dangling_link, (folder, *places))), None):
+        raise CheckpointNotFoundError(
+            f"{link} is a link to {os.readlink(link.path)}, which does not exist, so the run cannot be resumed. Mount "
+            "its storage. For a new run, remove the link."
         )
-    elif others := [name for name in folder.names()[:_MAX_ENTRIES_TRIED] if _looks_like_checkpoint(folder / name)]:
-        warn(
-            f"{folder} has no checkpoint with a name like checkpoint-00000100.ckpt, so the run starts from the "
-            f"beginning. It does hold {', '.join(others[:3])}{', ...' if others[3:] else ''}. To go on from one of "
-            "those, use fabric.load(); resume() takes only what fabric.checkpoint() has written."
+    # A kill leaves at most one folder like this, since each save clears up after the last.
+    if len(lacking := [place for place in places if (place / manifest.METADATA).kind()]) > 1:
+        raise CheckpointError(
+            f"{len(lacking)} checkpoints in {folder}, such as {lacking[0].name}, have their shards but no "
+            f"{manifest.NAME}. Copy the run again with all its files. For a new run, give another folder."
+        )
+    others = [name for name in folder.names() if _looks_like_progress(folder / name)]
+    if others and not any(str(folder / name) in loaded for name in others):
+        raise CheckpointError(
+            f"{folder} holds {', '.join(others[:3])}{', ...' if others[3:] else ''}, but resume() takes only what "
+            "fabric.checkpoint() has written, and would start from the beginning. To go on from one of those, call "
+            "fabric.load() first. For a new run, give another folder."
         )
 
 
@@ -53,35 +74,50 @@ def _dangling_link(place: StoragePath) -> StoragePath | None:
     return None
 
 
-def _looks_like_checkpoint(place: StoragePath) -> bool:
-    if place.name.startswith("."):
+def _looks_like_progress(place: StoragePath) -> bool:
+    match = _NAME_OF_PROGRESS.fullmatch(place.name)
+    if match is None or re.fullmatch(NAME, place.name):
         return False
-    if _USUAL_NAME.search(place.name):
+    if match["ending"] or re.fullmatch(r"(checkpoint|ckpt|(global_)?step)[-_]?\d+", place.name):
         return True
     with contextlib.suppress(OSError):  # what cannot be read is no reason to stop a new run
         return single_file.has_checksum(place) or manifest.holds_checkpoint(place)
     return False
 
 
-def prepare(folder: StoragePath, step: int) -> list[str]:
-    """Before a save: delete what killed saves have left, and warn if `resume` would prefer a later step to it.
+def later_than(folder: StoragePath, step: int) -> list[str]:
+    """The names of the checkpoints that `resume` would prefer to one of this step, the newest first."""
+    return [name for number, name in listing(folder) if number > step and not _is_unfinished(folder / name)]
 
-    Returns the names of the checkpoints that this step has already.
-    """
-    later, same_step = [], []
+
+def unused_folder_beside(folder: StoragePath) -> StoragePath:
+    """A path such as `run-2` for the folder `run`."""
+    candidates = (folder.parent / f"{folder.name}-{number}" for number in itertools.count(2))
+    return next(place for place in candidates if place.kind() is None)
+
+
+def prepare(folder: StoragePath, step: int) -> list[str]:
+    """Before a save, delete what killed saves have left. Returns the names of the checkpoints that the step has."""
+    same_step = []
     for number, name in listing(folder):
         place = folder / name
         if _is_unfinished(place):
             saves.remove_unfinished(place)
             place.remove_if_empty()
-        elif number > step:
-            later.append(place)
         elif number == step:
             same_step.append(name)
     clear_temporaries(folder, NAME)
-    if later:
-        warn(f"{later[0]} is later than step {step}, so resume() will try it first. Use a new folder for a new run.")
     return same_step
+
+
+def supersede(written: StoragePath, names: Iterable[str]) -> None:
+    """Once `written` is committed, make `resume` take it, and pass over the checkpoints of these names."""
+    if (own := written.parent / f"{written.name}{_SUPERSEDED}").kind():
+        own.remove()
+    for name in names:
+        if not (marker := written.parent / f"{name}{_SUPERSEDED}").kind():
+            with marker.create():
+                pass
 
 
 def _is_unfinished(place: StoragePath) -> bool:

@@ -7,9 +7,11 @@ pickling it. Here the items' types are collected by `set` and `map`, which run i
 import collections
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from fabric._core import tree
+
+T = TypeVar("T")
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({list, tuple, set, dict, collections.OrderedDict, collections.Counter})
@@ -58,6 +60,16 @@ def leaves(node: Any) -> Iterator[Any]:
         return
     for _, value in items:
         yield from leaves(value)
+
+
+def find(kind: type[T], node: Any, path: tree.Path = ()) -> dict[tree.Path, T]:
+    """The instances of a class in a tree, by their paths."""
+    if isinstance(node, kind):
+        return {path: node}
+    found: dict[tree.Path, T] = {}
+    for key, value in (None if is_plain(node) else tree.children(node)) or ():
+        found |= find(kind, value, (*path, key))
+    return found
 
 
 def map_leaves(function: Callable[[tree.Path, Any], Any], node: Any, path: tree.Path = ()) -> Any:

@@ -23,6 +23,11 @@ def _is_foreign(place: StoragePath) -> bool:
     return not (place / manifest.NAME).readable().kind() and foreign_folder.holds_checkpoint(place)
 
 
+def is_foreign_folder(place: StoragePath) -> bool:
+    """Whether `torch.distributed.checkpoint` has written this."""
+    return place.kind() == "directory" and _is_foreign(place)
+
+
 def verify(place: StoragePath, rank: int = 0, ranks: int = 1) -> bool:
     """Raise if a file that this rank checks is damaged. Returns whether it had checksums to check."""
     place = place.readable()

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint import key_matching, plain_data, tensors, undo
+from fabric._checkpoint import key_matching, optimizer_order, plain_data, tensors, undo
 from fabric._checkpoint.capture import is_stateful, optimizer_name
 from fabric._checkpoint.key_matching import Rename
 from fabric._checkpoint.omissions import Omissions
@@ -45,7 +45,7 @@ _PLAIN_CONTAINERS = (dict, list, OrderedDict, defaultdict, Counter)
 class Restore:
     """One load: a `plan_` method, then `attempt`, then `apply` (or `undo`, if a rank has failed).
 
-    Planning raises if the checkpoint does not fit, and changes nothing.
+    Planning raises if the checkpoint does not fit. It changes only the order within an optimizer's groups.
     """
 
     def __init__(self, source: Source, engine: GradientEngine, loaders: LoaderSetup) -> None:
@@ -64,6 +64,7 @@ class Restore:
         self._optimizers: dict[str, Optimizer] = {}
         self._training_state: dict[str, Any] | None = None
         self._omissions = Omissions()
+        self._has_whole_optimizers = False
 
     def plan_state(self, state: Any, saved: Any) -> dict[Any, Any]:
         """Plan the load of a state dict of objects. Returns, on the CPU, the saved entries that `state` lacks."""
@@ -71,6 +72,8 @@ class Restore:
         if not isinstance(saved, Mapping):
             raise CheckpointError(f"{source.name} holds a {type(saved).__name__}, not a dict. Use torch.load().")
         self._omissions = Omissions.of(saved)
+        self._has_whole_optimizers = KEY in saved  # fabric has written it
+        optimizer_order.follow_saved_order(source, state, saved, self._undos)
         unused = self._plan_container(state, {key: value for key, value in saved.items() if key != KEY}, ())
         if self._optimizers and KEY in saved:
             self._plan_training_state(saved[KEY])
@@ -151,6 +154,8 @@ class Restore:
             self._modules.append(ModuleLoad(source, original(value), saved, path, omitted))
         elif isinstance(value, Optimizer) and has_torch_layout(saved):
             record = find_record(value)
+            if record is not None and not self._has_whole_optimizers:
+                record.step.check_is_whole(saved)
             owns = (lambda parameter: True) if record is None else record.step.owns
             self._optimizer_loads.append(OptimizerLoad(source, value, saved, path, owns))
         elif isinstance(value, torch.Generator):
@@ -180,6 +185,10 @@ class Restore:
         self._modules.append(ModuleLoad(self._source, module, saved, (), omitted, streams=True))
         self._streams = True
 
+    def planned_tensors(self) -> set[Tensor]:
+        """The parameters and buffers that the load will fill."""
+        return {tensor for load in self._modules for tensor in load.targets.values()}
+
     def attempt(self) -> None:
         """Make the changes that may fail, each after its backup."""
         for load in self._objects:
@@ -205,7 +214,7 @@ class Restore:
                     self._values.mark_filled(attempt.targets.values())
 
     def undo(self) -> None:
-        """Put back what `attempt` has changed."""
+        """Put back what planning and `attempt` have changed."""
         failures = []
         while self._undos:
             try:

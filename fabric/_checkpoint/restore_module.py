@@ -16,13 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._checkpoint import tensors, undo
+from fabric._checkpoint import tensors, undo, weight_checks
 from fabric._checkpoint.capture import live_state_dict, without_compile_prefix
 from fabric._checkpoint.lazy_tensor import LazyTensor
 from fabric._checkpoint.staging import Source, Staged, is_on_device
 from fabric._checkpoint.storage import wrap_errors
 from fabric._core import shards, torch_private, tree
-from fabric._core.callsite import warn
 from fabric._parallel import deferred
 from fabric._parallel.full_weights import ShardFullTensors
 from fabric._quantization.loading import QuantizedLoad
@@ -47,6 +46,7 @@ class ModuleLoad:
         self._source, self._module = source, module
         live = live_state_dict(module)
         found = _with_live_keys(saved, live)
+        matches_no_key = bool(found and live) and found.keys().isdisjoint(live)
         self._omitted = {key for key in live if without_compile_prefix(key) in omitted}
         self._quantized = QuantizedLoad(module, found)
         self._omitted |= self._quantized.keys | self._quantized.parameter_names
@@ -88,6 +88,14 @@ class ModuleLoad:
                 if isinstance(value, LazyTensor) or may_be_kept:
                     self._in_memory.add(key)
         self._check_fit(live, found, path)
+        if matches_no_key and not source.strict and not self._custom_code_uses(list(found)):
+            raise CheckpointKeyError(
+                f"No key of {source.name} is one of {_describe(path)}, so nothing would be loaded: it has "
+                f"{list(found)[:4]}, not {list(live)[:4]}. Use fabric.load() for a state that holds a model, or give "
+                "load_raw a `rename` function."
+            )
+        if not streams:  # `key_matching` has checked the weights of `load_raw`
+            weight_checks.check_ties(found, self.targets)
 
     def _can_fill(self, key: str, value: Any, streams: bool) -> bool:
         """Whether an entry can go from the file straight to its tensor."""
@@ -104,7 +112,7 @@ class ModuleLoad:
 
     def _check_fit(self, live: dict[str, Any], found: dict[str, Any], path: tree.Path) -> None:
         source = self._source
-        what = tree.show_path(path, "state") if path else "the model"
+        what = _describe(path)
         wrong_shape = [key for key, value in self.targets.items() if getattr(found[key], "shape", None) != value.shape]
         missing = [key for key in live if source.strict and key not in found and key not in self._omitted]
         unexpected = [key for key in found if source.strict and key not in live]
@@ -116,8 +124,6 @@ class ModuleLoad:
                 f"{source.name} does not fit {what}: missing keys {missing[:8]}, unexpected keys {unexpected[:8]}. "
                 f"Build the same model, {'' if path else 'give load_raw a `rename` function, '}or pass strict=False."
             )
-        if found and live and not source.strict and found.keys().isdisjoint(live):
-            warn(f"No key of {source.name} is one of {what}: it has {list(found)[:4]}, not {list(live)[:4]}.")
 
     def _custom_code_accepts(self, keys: list[Any]) -> bool:
         """A module with loading code of its own may rename or resize entries. Find out on a copy, on the CPU."""
@@ -125,12 +131,26 @@ class ModuleLoad:
         if not all(str(key).startswith(prefixes) for key in keys):
             return False
         try:
-            own = (*self._module.parameters(), *self._module.buffers())
-            on_cpu = {id(tensor): tensors.to_device(tensor, tensors.CPU) for tensor in own if is_on_device(tensor)}
-            self._load_into(copy.deepcopy(self._module, on_cpu), copy.copy(self._values))
+            self._load_into(self._copy_on_cpu(), copy.copy(self._values))
         except Exception:
             return False
         return True
+
+    def _custom_code_uses(self, keys: list[Any]) -> bool:
+        """Whether loading code of the module's own takes any of these keys, none of which the module has."""
+        prefixes = _custom_loading_prefixes(self._module, post_hooks=False)
+        if not any(str(key).startswith(prefixes) for key in keys):
+            return False
+        try:
+            _, unexpected = self._copy_on_cpu().load_state_dict(copy.copy(self._values), strict=False)
+        except Exception:  # a module that cannot be copied may still load, and any other failure comes again
+            return True
+        return not set(unexpected).issuperset(keys)
+
+    def _copy_on_cpu(self) -> nn.Module:
+        own = (*self._module.parameters(), *self._module.buffers())
+        on_cpu = {id(tensor): tensors.to_device(tensor, tensors.CPU) for tensor in own if is_on_device(tensor)}
+        return copy.deepcopy(self._module, on_cpu)
 
     def may_fail(self) -> bool:
         """Whether `apply` does more than copy between dense tensors that are known to fit."""
@@ -216,6 +236,10 @@ def can_copy(live: Tensor, saved: Any) -> bool:
     if not (_is_plain(live) and _is_plain(saved)) or live.is_inference():
         return False
     return live.is_contiguous() or 0 not in live.stride()
+
+
+def _describe(path: tree.Path) -> str:
+    return tree.show_path(path, "state") if path else "the model"
 
 
 def _key(tensor: Tensor) -> Any:

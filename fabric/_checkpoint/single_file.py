@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import torch
 
+from fabric._checkpoint import safe_values
 from fabric._checkpoint.storage import StoragePath, Writer, checksum, damaged
 from fabric._checkpoint.tensors import read_all
 from fabric._core.optional import is_installed
@@ -121,7 +122,7 @@ def read(place: StoragePath, weights_only: bool, lazy: bool) -> Any:
     if kind == "safetensors":
         return read_all(_read_safetensors(place), copy_mapped=place.local and not lazy)
     mapped = lazy and place.local and kind == "zip"
-    with place.open() as file:
+    with place.open() as file, safe_values.allowed():
         try:
             return torch.load(place.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
         except (OSError, MemoryError, ImportError):

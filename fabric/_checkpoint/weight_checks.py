@@ -1,6 +1,6 @@
 """Refusing pretrained weights whose keys and shapes fit a model, but which would make another model than was saved.
 
-`key_matching` calls these before anything is changed.
+They are called before anything is changed.
 """
 
 import math
@@ -12,8 +12,6 @@ from torch import Tensor, nn
 
 from fabric._checkpoint.lazy_tensor import LazyTensor, is_tensor
 from fabric._core import torch_private
-from fabric._core.callsite import warn
-from fabric._core.optional import is_transformers_model
 from fabric.errors import CheckpointError
 
 _COMPARED_ELEMENTS = 2**14
@@ -56,11 +54,11 @@ def check_prompt_is_not_computed(encoder: nn.Module) -> None:
         )
 
 
-def check_ties(saved: Mapping[str, Any], live: Mapping[str, Any], base: nn.Module) -> None:
+def check_ties(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
     """Two weights that differ in the file cannot both be loaded into one tensor.
 
-    torch's `load_state_dict` keeps the last, so in general that is a warning. For a model of transformers it is an
-    error, since its `from_pretrained` would untie them, and published models such as Flan-T5 rely on that.
+    torch's `load_state_dict` keeps the last, and so loses the other. transformers' `from_pretrained` would untie them,
+    and published models such as Flan-T5 rely on that.
     """
     first_keys: dict[int, str] = {}
     for key, tensor in live.items():
@@ -68,14 +66,11 @@ def check_ties(saved: Mapping[str, Any], live: Mapping[str, Any], base: nn.Modul
             continue
         first = first_keys.setdefault(id(tensor), key)
         if _differ(saved[first], saved[key]):
-            problem = f"The model ties {key!r} to {first!r}, but they have different values in the file."
-            advice = (
-                "Untie them before loading and before set-up, as in `layer.weight = torch.nn.Parameter("
-                "layer.weight.clone())`, or leave one of them out with `rename`."
+            raise CheckpointError(
+                f"The model ties {key!r} to {first!r}, but they have different values in the file. Untie them before "
+                "loading and before set-up, as in `layer.weight = torch.nn.Parameter(layer.weight.clone())`, or leave "
+                "one of them out with load_raw's `rename`."
             )
-            if is_transformers_model(base):
-                raise CheckpointError(f"{problem} {advice}")
-            warn(f"{problem} Only one of them is kept. {advice}")
 
 
 def _differ(first: Any, second: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,11 @@ from typing_extensions import override
 from fabric._core import shards, tree
 from fabric._quantization import optimizer_state
 from fabric.errors import ConfigError
+
+Homes = dict[Tensor, tuple[nn.Module, str]]
+"""For each parameter that is in a module, that module and its name there."""
+GroupNames = list[list[str | None]]
+"""The names of the parameters of each of an optimizer's groups. One that is in no module has None."""
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -50,6 +55,22 @@ class OptimizerStep:
         self.optimizer = optimizer
         self.modules: list[nn.Module] = []
         """The set-up modules whose parameters it trains."""
+        self.homes: Homes = {}
+        """Where its parameters are among the set-up modules."""
+        self.names: GroupNames | None = None
+        """The names on which the ranks have last agreed. See `parameter_order`."""
+        self.checkpoint_call: Literal["save", "load"] | None = None
+        """Which call of the checkpointer is under way, if all ranks are in one."""
+
+    def on_parameters_matched(self, were_reordered: bool) -> None:
+        """Called on all ranks once they agree on the parameters. `were_reordered` is true if any had to sort them."""
+
+    def on_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """What a call of `optimizer.state_dict()` returns, given the result of the optimizer's own method."""
+        return state_dict
+
+    def check_is_whole(self, state_dict: Any) -> None:
+        """Raise if a state dict that is about to be loaded is recognisably one rank's shard."""
 
     def owns(self, parameter: Tensor) -> bool:
         """Whether this rank keeps the parameter's optimizer state."""

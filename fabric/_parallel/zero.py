@@ -2,11 +2,11 @@
 
 torch's ZeroRedundancyOptimizer builds a second optimizer from the class and its defaults, which fails for many, and
 leaves the user's own behind. Here the user's optimizer just never sees the gradients that other ranks step, and each
-owner then broadcasts its parameters. That is right only for an optimizer that treats each parameter by itself, which
-`separability` finds out at set-up.
+owner then broadcasts its parameters. That is right only for an optimizer that treats each parameter by itself:
+`zero_optimizers` lists those. It also needs the parameters in one order on all ranks, which `parameter_order` sees to.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,8 +15,17 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
+from fabric._core import tree
 from fabric._core.quantized import is_quantized
 from fabric._parallel.optim import OptimizerStep, parameters_of
+from fabric.errors import CheckpointError, UsageError
+
+
+def has_state_by_parameter(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's state dict has torch's layout, with no tensors beside `state` and `param_groups`."""
+    saved = optimizer.state_dict()
+    others = [value for key, value in saved.items() if key not in ("state", "param_groups")]
+    return "state" in saved and not any(isinstance(leaf, Tensor | dict) for _, leaf in tree.leaves(others))
 
 
 class ZeROStep(OptimizerStep):
@@ -28,6 +37,12 @@ class ZeROStep(OptimizerStep):
         super().__init__(optimizer)
         self._comm = comm
         self._owners: dict[Tensor, int] = {}
+        self._has_stepped = False
+
+    @override
+    def on_parameters_matched(self, were_reordered: bool) -> None:
+        if were_reordered and not self._has_stepped:  # the optimizer may have been set up before its model
+            self._owners = {}
         self._assign_owners()
 
     def _owner(self, parameter: Tensor) -> int:
@@ -54,6 +69,7 @@ class ZeROStep(OptimizerStep):
     @contextmanager
     def updating(self) -> Iterator[None]:
         stepped = [parameter for parameter in parameters_of(self.optimizer) if parameter.grad is not None]
+        self._has_stepped = True
         hidden = {parameter: parameter.grad for parameter in stepped if not self.owns(parameter)}
         try:
             for parameter in hidden:
@@ -79,10 +95,39 @@ class ZeROStep(OptimizerStep):
                 self._comm.broadcast_coalesced(owned, rank)
 
     @override
-    def state_dict(self) -> dict[str, Any]:
-        saved, parameters = self.optimizer.state_dict(), parameters_of(self.optimizer)
+    def on_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Only all ranks together can give the whole state, and `torch.save` is usually called on one."""
+        if self.checkpoint_call == "save":
+            return self._gathered(state_dict)
+        if self.checkpoint_call is None and self._comm.size > 1 and (self._has_stepped or state_dict["state"]):
+            raise UsageError(
+                "Under ZeRO, optimizer.state_dict() would hold only this rank's shard of the state. Call "
+                "fabric.save(path, {'model': model, 'optimizer': optimizer}) on all ranks: torch.load reads its file. "
+                "The hyperparameters are in optimizer.param_groups."
+            )
+        return state_dict
+
+    def _gathered(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """All ranks' state, on rank 0."""
+        parameters = parameters_of(self.optimizer)
         foreign = {index for index, parameter in enumerate(parameters) if not self.owns(parameter)}
         own = {key: state for key, state in saved["state"].items() if key not in foreign}
         merged = {key: state for part in self._comm.gather_object(own) for key, state in part.items()}
         in_order = {index: merged[index] for index in range(len(parameters)) if index in merged}
         return {**saved, "state": in_order | merged}
+
+    @override
+    def check_is_whole(self, state_dict: Any) -> None:
+        """The verdict does not depend on this rank, so all that load the same file raise."""
+        state = state_dict.get("state") if isinstance(state_dict, Mapping) else None
+        if not isinstance(state, Mapping):
+            return
+        owners = {index: self._owner(p) for index, p in enumerate(parameters_of(self.optimizer)) if p.requires_grad}
+        with_state = {owner for index, owner in owners.items() if state.get(index)}
+        without_state = {owner for index, owner in owners.items() if not state.get(index)}
+        if len(with_state) == 1 and without_state and with_state.isdisjoint(without_state):
+            raise CheckpointError(
+                f"This state dict has state only for the parameters that rank {min(with_state)} steps under ZeRO, so "
+                "it is one rank's shard. Save with fabric.save(). To load it anyway, and have the other parameters "
+                "start afresh, call optimizer.load_state_dict() before set-up."
+            )

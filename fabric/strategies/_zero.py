@@ -1,19 +1,26 @@
 """ZeRO stage 1: DDP, with the optimizer's state divided among the ranks."""
 
+from datetime import timedelta
+from typing import Any
+
 import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric._parallel.optim import OptimizerStep
-from fabric._parallel.separability import why_not_separable
-from fabric._parallel.zero import ZeROStep
+from fabric._parallel.zero import ZeROStep, has_state_by_parameter
+from fabric._parallel.zero_optimizers import is_per_parameter
 from fabric.errors import ConfigError
 from fabric.strategies._ddp import DDPStrategy
 
 
 class ZeROStrategy(DDPStrategy):
-    """DDP with the optimizer state divided among the ranks. Takes the arguments of `DDPStrategy`.
+    """DDP with the optimizer state divided among the ranks. Takes the arguments of `DDPStrategy`, and one more.
+
+    Args:
+        per_parameter: Say that your optimizers step each parameter by itself, with no norm or stack of several, so
+            that their state may be sharded. Without it, only torch's optimizers and well-known ones are sharded.
 
     Example:
         ```python
@@ -23,17 +30,47 @@ class ZeROStrategy(DDPStrategy):
 
     name = "ddp_sharded"
 
+    def __init__(
+        self,
+        *,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = None,
+        start_method: str = "popen",
+        overlap: bool = True,
+        process_group: Any = None,
+        per_parameter: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+            overlap=overlap,
+            process_group=process_group,
+            **kwargs,
+        )
+        if not isinstance(per_parameter, bool):
+            raise ConfigError(f"per_parameter={per_parameter!r} is not valid. Give True or False.")
+        self.per_parameter = per_parameter
+
     @override
     def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
+        name = type(optimizer).__name__
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ConfigError("LBFGS has one state for all parameters together, which cannot be sharded. Use 'ddp'.")
-        with self.comm.call("setup"):
-            reason = next(filter(None, self.comm.all_gather_object(why_not_separable(optimizer))), None)
-        if reason is None:
+        if is_per_parameter(type(optimizer)):
             return ZeROStep(optimizer, self.comm)
-        if self.is_global_zero:
-            warn(
-                f"ZeRO cannot divide the state of {type(optimizer).__name__} among the ranks: {reason}. "
-                "Every rank keeps all of its state and steps all of its parameters, as under 'ddp'."
+        if self.per_parameter:
+            if not has_state_by_parameter(optimizer):
+                raise ConfigError(
+                    f"The state dict of {name} has a layout of its own, so the ranks' shards of it could not be saved "
+                    "as one. Leave out per_parameter=True, and every rank keeps all of its state."
+                )
+            return ZeROStep(optimizer, self.comm)
+        if self.is_global_zero and self.world_size > 1:
+            logger.info(
+                "every rank keeps all the state of %s, which ZeRO does not know. If it steps each parameter by "
+                "itself, ZeROStrategy(per_parameter=True) shards it.",
+                name,
             )
         return OptimizerStep(optimizer)

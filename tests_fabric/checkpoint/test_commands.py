@@ -65,10 +65,10 @@ def test_inspect_reads_no_tensor(form, tmp_path):
 
 
 @both_kinds
-@pytest.mark.filterwarnings("ignore:.*weights_only=False")
 def test_the_commands_run_no_pickle_unless_asked(kind, tmp_path):
     alone(kind).save(tmp_path / "a", {"args": argparse.Namespace(lr=1), "trap": Trap(tmp_path / "sprung"), "n": 1})
-    assert "args: argparse.Namespace (needs weights_only=False)" in run("inspect", tmp_path / "a")
+    report = run("inspect", tmp_path / "a")
+    assert "args: Namespace(lr=1)" in report and "_spring (needs weights_only=False)" in report
     assert "--no-weights-only" in run("consolidate", tmp_path / "a", status=1)
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
     run("consolidate", tmp_path / "a", "--no-weights-only")

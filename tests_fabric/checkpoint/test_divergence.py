@@ -1,13 +1,15 @@
-"""Replicas that are no longer bit-identical are found, and a save warns of them."""
+"""Replicas that are no longer bit-identical are found, and a save refuses them."""
 
-import warnings
+import re
 
+import pytest
 import torch
 from torch import nn
 
 from fabric._checkpoint.divergence import diverged_parameters
+from fabric.errors import MismatchError
 from tests_fabric.helpers.costs import device_memory, host_waits
-from tests_fabric.helpers.harness import XLA, on_ranks, seeded, tiny_lm
+from tests_fabric.helpers.harness import XLA, assert_same, on_ranks, seeded, tiny_lm, weights
 
 
 def flip_lowest_bit(tensor):
@@ -46,20 +48,51 @@ def test_the_check_waits_once_and_needs_little_memory(fabric):
 
 
 @on_ranks(["ddp2", "hybrid2x2", "tp2x2"])
-def test_a_save_warns_of_diverged_replicas_and_succeeds(fabric, tmp_path):
-    def warnings_of_save():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            fabric.save(tmp_path / "a", {"model": model, "not set up": per_rank})
-        return [str(warning.message) for warning in caught if "diverged" in str(warning.message)]
-
-    model, per_rank = fabric.setup(tiny_lm()), tiny_lm(seed=fabric.global_rank)
-    assert warnings_of_save() == []
+def test_diverged_replicas_are_refused_and_kept_beside_the_good_checkpoints(fabric, tmp_path):
+    model = fabric.setup(tiny_lm())
+    state = {"model": model, "not set up": tiny_lm(seed=fabric.global_rank)}
+    fabric.checkpoint(tmp_path, state, step=1, keep=1)
+    (good,) = tmp_path.glob("checkpoint-*")
+    expected = weights(model)
     if fabric.global_rank == fabric.world_size - 1:
         weight = model.blocks[1].up.weight.detach()
         (weight.to_local() if hasattr(weight, "to_local") else weight)[0, 0] += 1
     assert diverged_parameters(model, fabric.strategy) == ["blocks.1.up.weight"]
-    found = warnings_of_save()
-    assert len(found) == fabric.is_global_zero
-    assert all("ranks: model.blocks.1.up.weight. " in message for message in found)
-    assert list(fabric.load(tmp_path / "a")) == ["model", "not set up"]
+
+    def kept_by(call, *args, **options):
+        with pytest.raises(MismatchError, match="ranks: model.blocks.1.up.weight. ") as caught:
+            call(*args, **options)
+        return re.search(r"/\S*(diverged|\.pt)", str(caught.value))[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        rescued = kept_by(fabric.full_state_dict, model)
+    for path in (rescued, kept_by(fabric.save_pretrained, tmp_path / "export", model)):
+        fabric.load_raw(path, plain := tiny_lm(1))
+        assert_same(weights(plain), expected)
+    for path in (
+        kept_by(fabric.checkpoint, tmp_path, state, step=2, keep=1, blocking=False),
+        kept_by(fabric.save, good, state),
+    ):
+        assert_same(dict(fabric.load(path)["model"]), expected)
+    assert fabric.resume(tmp_path, state) == 1
+    assert diverged_parameters(model, fabric.strategy) == []
+
+
+@on_ranks(["ddp2", "zero3", "fsdp3", "slowmo2"])
+def test_learning_rates_that_differ_are_refused_at_the_next_save(fabric, tmp_path):
+    model = fabric.setup(tiny_lm())
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), lr=0.5))
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    is_last = fabric.global_rank == fabric.world_size - 1
+    for loss in (1.0, 2.0 if is_last else 0.5):
+        fabric.save(tmp_path / "a", {"model": model, "optimizer": optimizer})
+        scheduler.step(loss)
+    for state in ({"model": model}, {"optimizer": optimizer}):
+        with pytest.raises(MismatchError, match="lr=0.5 on one rank and lr=0.25 on another.*fabric.all_reduce"):
+            fabric.save(tmp_path / "a", state)
+    assert list(fabric.load(tmp_path / "a")) == ["model", "optimizer"]
+    if not fabric.strategy.replicas_differ:
+        optimizer.param_groups[0].update(lr=0.5, betas=(0.8 if is_last else 0.9, 0.99))
+        with pytest.raises(MismatchError, match=r"betas=\(0.8, 0.99\) on another"):
+            fabric.save(tmp_path / "a", {"optimizer": optimizer})

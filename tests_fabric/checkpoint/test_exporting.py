@@ -131,14 +131,14 @@ def test_a_compiled_model_at_a_url_has_its_plain_keys(tmp_path):
     assert all("of-00005" in name for name in tree_of(tmp_path / "copy") if name != INDEX)
 
 
-def test_the_configuration_of_a_users_model(tmp_path):
+def test_the_configuration_of_a_users_model(tmp_path, caplog):
     model = nn.Linear(2, 2)
     model.config = dataclasses.make_dataclass("Config", ["width", "sizes"])(2, (3, 4))
     alone().save_pretrained(tmp_path / "a", model)
     assert json.loads((tmp_path / "a/config.json").read_text()) == {"width": 2, "sizes": [3, 4]}
     model.config = {"activation": torch.tanh}
-    with pytest.warns(UserWarning, match="no config.json"):
-        alone().save_pretrained(tmp_path / "b", model)
+    alone().save_pretrained(tmp_path / "b", model)
+    assert "no config.json" in caplog.text
 
 
 # Replacing an export

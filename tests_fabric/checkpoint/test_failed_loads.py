@@ -207,24 +207,38 @@ def test_gradients_of_another_shape(tmp_path):
     assert state["step"] == 0
 
 
-def test_resume_warns_of_a_dangling_link(tmp_path):
+def test_resume_refuses_a_dangling_link(tmp_path):
     (tmp_path / "runs").symlink_to(tmp_path / "unmounted")
     for folder in (tmp_path / "runs", tmp_path / "runs" / "demo"):
-        with pytest.warns(UserWarning, match="runs is a link to .*unmounted"):
-            assert alone().resume(folder, {}) is None
+        with pytest.raises(CheckpointError, match="runs is a link to .*unmounted"):
+            alone().resume(folder, {})
     (tmp_path / "checkpoint-00000002.ckpt").symlink_to(tmp_path / "unmounted")
-    with pytest.warns(UserWarning, match="step 2.*a link to nothing"):
-        assert alone().resume(tmp_path, {}) is None
+    with pytest.warns(UserWarning, match="a link to nothing"), pytest.raises(CheckpointError, match="2.ckpt is a link"):
+        alone().resume(tmp_path, {})
+
+
+def test_resume_refuses_a_run_that_was_copied_without_its_manifests(tmp_path):
+    for step in (1, 2):
+        alone("folder").checkpoint(tmp_path, {"n": step}, step=step)
+    for manifest in tmp_path.glob("*/manifest.json"):
+        manifest.unlink()
+    with pytest.warns(UserWarning, match="Passing over"), pytest.raises(CheckpointError, match="Copy the run again"):
+        alone().resume(tmp_path, {})
 
 
 @both_kinds
 @pytest.mark.parametrize("name", ["last", "checkpoint-5.ckpt"])
-def test_resume_warns_of_checkpoints_under_other_names(kind, name, tmp_path):
+def test_resume_refuses_a_runs_checkpoints_under_other_names(kind, name, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "logs").mkdir()
+    for first in ("init.pt", "step_0.ckpt"):
+        alone(kind).save(tmp_path / first, {})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert alone().resume(tmp_path, {}) is None and alone().resume(tmp_path / "new", {}) is None
     alone(kind).save(tmp_path / name, {"n": 1})
-    with pytest.warns(UserWarning, match=f"It does hold {name}\\. .*fabric.load"):
-        assert alone().resume(tmp_path, {}) is None
+    with pytest.raises(CheckpointError, match=f"holds {name}, .*fabric.load"):
+        alone().resume(tmp_path, {})
+    fabric = alone()
+    fabric.load(tmp_path / name, state := {"n": 0})
+    assert fabric.resume(tmp_path, state) is None and state == {"n": 1}

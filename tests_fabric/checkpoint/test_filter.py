@@ -1,12 +1,10 @@
 """A numbered checkpoint may leave things out. A strict resume accepts exactly those."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
 
-from fabric.errors import CheckpointKeyError, ConfigError
+from fabric.errors import CheckpointError, CheckpointKeyError, ConfigError, UsageError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, new_state, run, train
 from tests_fabric.helpers.harness import JOBS, assert_same, on_ranks, tiny_lm, weights
 
@@ -16,9 +14,7 @@ TRAINED = {"model": lambda name, value: value.requires_grad}
 @on_ranks(["single", "zero2", "fsdp3"])
 def test_a_resume_without_the_frozen_weights_is_exact(fabric, tmp_path):
     state = train(fabric, new_state(fabric), 2)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The filter")
-        fabric.checkpoint(tmp_path, state, step=2, filter=TRAINED, blocking=False).result()
+    fabric.checkpoint(tmp_path, state, step=2, filter=TRAINED, blocking=False).result()
     saved = fabric.load(max(tmp_path.glob("checkpoint-*")))["model"]
     assert weights(state["model"]).keys() - saved.keys() == {"frozen.weight", "frozen.bias"}
 
@@ -31,22 +27,26 @@ def _save_adapter(fabric, folder):
     fabric.checkpoint(folder, {"model": fabric.setup(tiny_lm())}, step=1, filter=TRAINED)
 
 
-def _warnings_of_resumes(fabric, folder):
-    found = []
-    for model in (tiny_lm(), tiny_lm().double(), tiny_lm(1)):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            fabric.resume(folder, {"model": fabric.setup(model)})
-        found.append([str(warning.message) for warning in caught if "frozen" in str(warning.message)])
-    return found
+def _resume_on_each_base(fabric, folder):
+    for model in (tiny_lm(), tiny_lm().double()):
+        assert fabric.resume(folder, {"model": fabric.setup(model)}) == 1
+    model = fabric.setup(tiny_lm(1))
+    with pytest.raises(CheckpointError, match=r"2 of them had other values.*state\['model'\]\['frozen.weight'\]"):
+        fabric.resume(folder, {"model": model})
+    assert_same(weights(model), weights(tiny_lm(1)))
 
 
-def test_other_frozen_weights_are_noticed_however_they_are_sharded(tmp_path):
+def test_other_frozen_weights_are_refused_however_they_are_sharded(tmp_path):
     JOBS["hybrid2x2"].run(_save_adapter, tmp_path)
     for job in ("single", "fsdp3"):
-        (same, other_dtype, (message,)), *_ = JOBS[job].run(_warnings_of_resumes, tmp_path)
-        assert same == other_dtype == []
-        assert "2 of them had other values" in message and "state['model']['frozen.weight']" in message
+        JOBS[job].run(_resume_on_each_base, tmp_path)
+
+
+def test_frozen_weights_that_another_entry_brings_are_not_compared(tmp_path):
+    saved, model = tiny_lm(), tiny_lm(1)
+    alone().checkpoint(tmp_path, {"model": saved, "base": saved.frozen}, step=1, filter=TRAINED)
+    alone().resume(tmp_path, {"model": model, "base": model.frozen})
+    assert_same(weights(model), weights(saved))
 
 
 class Counters:
@@ -98,16 +98,26 @@ def test_the_record_survives_consolidation_and_plain_torch_reads_the_file(tmp_pa
     run("consolidate", tmp_path / "checkpoint-00000001.shards", "--output", tmp_path / "one.ckpt")
     assert list(torch.load(tmp_path / "one.ckpt", weights_only=True)) == ["model"]
     model = tiny_lm(1)
-    with pytest.warns(UserWarning, match="leaves out frozen weights"):
+    with pytest.raises(CheckpointError, match="leaves out frozen weights.*strict=False"):
         alone().load(tmp_path / "one.ckpt", {"model": model})
+    alone().load(tmp_path / "one.ckpt", {"model": model}, strict=False)
     assert_same((model.head.weight, model.frozen.weight), (tiny_lm().head.weight, tiny_lm(1).frozen.weight))
 
 
-def test_leaving_out_a_trained_parameter_warns_unless_it_is_kept_under_a_tied_name(tmp_path):
-    fabric = alone()
-    keep = {"model": lambda name, _: "blocks.0" in name or "head" in name}
-    with pytest.warns(UserWarning, match=r"leaves 4 trained parameter\(s\) out of state\['model'\].*blocks.1.up"):
-        fabric.checkpoint(tmp_path, new_state(fabric), step=1, filter=keep)
+@on_ranks(["single", "zero2", "fsdp3"])
+def test_leaving_out_a_trained_parameter_is_refused_after_saving_it(fabric, tmp_path):
+    state = train(fabric, new_state(fabric), 1)
+    fabric.checkpoint(tmp_path, state, step=1, keep=1, filter=TRAINED)
+    keep = {"model": lambda name, _: "blocks.0" in name or "head" in name}  # the head is tied to the embedding
+    train(fabric, state, 2)
+    with pytest.raises(UsageError, match=r"leaves out 4 trained parameter\(s\).*blocks.1.up"):
+        fabric.checkpoint(tmp_path, state, step=2, keep=1, filter=keep)
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 2
+    resumed = new_state(fabric)
+    assert fabric.resume(tmp_path, resumed) == 2
+    assert_same(weights(resumed["model"]), weights(state["model"]))
+    with pytest.raises(UsageError, match=r"state\['models'\]\['student'\]"):
+        fabric.checkpoint(tmp_path, {"models": {"student": state["model"]}}, 3, filter={"models": lambda *_: False})
 
 
 def test_a_filter_for_an_unknown_key_is_refused(tmp_path):

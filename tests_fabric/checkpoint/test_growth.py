@@ -114,8 +114,6 @@ def test_a_tensor_at_the_end_of_a_long_list_is_still_found(kind, tmp_path):
     state = {"items": [*[0] * 100, torch.Generator()], "rows": []}
     alone().load(tmp_path / "a", state)
     assert state["items"][99] == 99 and state["items"][100].initial_seed() == 1 and state["rows"][99]["t"] == 1
-    with pytest.warns(UserWarning, match="holds a collections.deque"):
-        alone(kind).save(tmp_path / "a", {"recent": collections.deque(range(100))})
 
 
 @pytest.mark.parametrize("asked", [True, False])

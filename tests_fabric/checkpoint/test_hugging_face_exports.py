@@ -111,19 +111,29 @@ def test_an_adapter_that_transformers_has_added(tmp_path):
     assert_same(logits(peft.PeftModel.from_pretrained(_base(), tmp_path)), logits(model))
 
 
-def test_a_base_weight_that_was_unfrozen_by_hand_is_named(tmp_path):
+@on_ranks(["single", "fsdp2"])
+def test_a_base_weight_that_was_trained_is_kept_and_the_export_refused(fabric, tmp_path):
     model = _trained(lora())
-    model.get_base_model().model.norm.requires_grad_(True)
-    with pytest.warns(UserWarning, match="leaves out 1 parameter.*model.norm.weight"):
-        alone().save_pretrained(tmp_path, model)
+    norm = model.get_base_model().model.norm.requires_grad_(True)
+    torch.nn.init.constant_(norm.weight, 2.0)
+    expected, model = logits(model), fabric.setup(model)
+    adapters = [parameter for name, parameter in model.named_parameters() if "lora_" in name]
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(adapters))
+    fabric.save_pretrained(tmp_path / "untrained", model)  # it requires grad, but nothing steps it
+    optimizer.add_param_group({"params": list(norm.parameters())})
+    with pytest.raises(UsageError, match="lacks 1 trained parameter.*model.norm.weight"):
+        fabric.save_pretrained(tmp_path, model)
+    loaded = peft.PeftModel.from_pretrained(_base(), tmp_path)
+    fabric.load_raw(tmp_path / "trained_base_weights", loaded, strict=False)
+    assert_same(logits(loaded), expected)
 
 
-def test_an_old_adapter_is_not_applied_to_the_merged_model(tmp_path):
+def test_an_old_adapter_is_not_applied_to_the_merged_model(tmp_path, caplog):
     model = _trained(lora())
     alone().save_pretrained(tmp_path, model)
     merged = model.merge_and_unload()
-    with pytest.warns(UserWarning, match="held an adapter"):
-        alone().save_pretrained(tmp_path, merged)
+    alone().save_pretrained(tmp_path, merged)
+    assert "held an adapter" in caplog.text
     assert_same(logits(from_pretrained(tmp_path)), logits(merged))
     assert {"adapter_config.json.old", "adapter_model.safetensors"} < set(tree_of(tmp_path))
 

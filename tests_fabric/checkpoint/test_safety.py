@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -38,7 +39,8 @@ def assert_tidy(folder, kind, checkpoints=1):
 
 
 def steps_in(folder):
-    return [int(path.stem[-8:]) for path in sorted(folder.glob("checkpoint-????????.*"))]
+    paths = sorted(folder.glob("checkpoint-????????.*"))
+    return [int(path.stem[-8:]) for path in paths if path.suffix != ".superseded"]
 
 
 @contextlib.contextmanager
@@ -211,9 +213,46 @@ def test_keep_deletes_only_what_checkpoint_wrote(kind, blocking, tmp_path):
         fabric.checkpoint(tmp_path, {"n": step}, step=step, keep=2, blocking=blocking)
     assert fabric.resume(tmp_path, state := {"n": 0}) == state["n"] == 100
     assert steps_in(tmp_path) == [1, 2, 10, 100] and set(others) < set(tree_of(tmp_path))
-    with pytest.warns(UserWarning, match="00000100.* is later than step 5"):
-        fabric.checkpoint(tmp_path, {"n": 5}, step=5, keep=1)
-    assert steps_in(tmp_path) == [1, 2, 5, 10, 100]
+
+
+@on_ranks(["single", "fsdp2"])
+def test_a_new_run_is_kept_out_of_a_longer_runs_folder(fabric, tmp_path):
+    for step in (10, 20):
+        fabric.checkpoint(tmp_path / "run", {"run": "old"}, step=step)
+    with pytest.raises(CheckpointError, match="checkpoint-00000020.* of a longer run.*run-2 instead"):
+        fabric.checkpoint(tmp_path / "run", {"run": "new"}, step=10, keep=1)
+    assert [fabric.load(path)["run"] for path in (tmp_path / "run").iterdir()] == ["old", "old"]
+    assert fabric.resume(tmp_path / "run-2", state := {"run": None}) == 10 and state["run"] == "new"
+    with pytest.raises(CheckpointError, match="run-3 instead"):
+        (alone() if fabric.world_size == 1 else fabric).checkpoint(tmp_path / "run", {}, step=1)
+
+
+@both_kinds
+@pytest.mark.filterwarnings("error")
+def test_a_run_that_goes_back_is_the_one_that_resumes(kind, tmp_path):
+    for step in (10, 20, 30):
+        alone(kind).checkpoint(tmp_path, {"run": "old"}, step=step)
+    fabric, state = alone(kind), {"run": None}
+    fabric.load(min(tmp_path.iterdir()), state)
+    for step in (15, 20, 25):
+        fabric.checkpoint(tmp_path, {"run": "new"}, step=step, keep=2, blocking=False).result()
+        assert (alone().resume(tmp_path, state), state["run"]) == (step, "new")
+    assert steps_in(tmp_path) == [20, 25, 30]
+
+
+@both_kinds
+def test_saving_below_a_damaged_checkpoint_is_quiet_and_keeps_good_ones(kind, tmp_path):
+    fabric = alone(kind)
+    for step in (1, 3):
+        fabric.checkpoint(tmp_path, {"t": torch.ones(1)}, step=step)
+    flip(max(tmp_path.iterdir()))
+    with pytest.warns(UserWarning, match="Passing over"):
+        fabric.resume(tmp_path, {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for step in (2, 4):
+            fabric.checkpoint(tmp_path, {}, step=step, keep=2)
+    assert steps_in(tmp_path) == [2, 3, 4]
 
 
 @both_kinds

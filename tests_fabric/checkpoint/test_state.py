@@ -7,6 +7,7 @@ import gc
 import random
 import warnings
 import weakref
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -126,22 +127,39 @@ def test_filter_and_strict(kind, tmp_path):
     fabric.load(tmp_path / "a", state, strict=False)
     mixed = weights(tiny_lm(2)) | {name: value for name, value in weights(model).items() if "up" in name}
     assert_same((weights(state["model"]), state["n"]), (mixed, 5))
-    with pytest.warns(UserWarning, match="No key of .* is one of the model"):
+    with pytest.raises(CheckpointKeyError, match="No key of .* is one of the model"):
         fabric.load_raw(tmp_path / "a", model, strict=False)
 
 
+def test_keys_that_a_modules_own_code_renames_count_as_matching(tmp_path):
+    def drop_prefix(module, entries, *_):
+        entries.update({key.removeprefix("old."): entries.pop(key) for key in list(entries)})
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    model.register_load_state_dict_pre_hook(drop_prefix)
+    for prefix in ("old", "other"):
+        torch.save({f"{prefix}.weight": torch.full((1, 1), 7.0)}, tmp_path / prefix)
+    alone().load_raw(tmp_path / "old", model, strict=False)
+    assert model.weight.item() == 7
+    with pytest.raises(CheckpointKeyError, match="No key of"):
+        alone().load_raw(tmp_path / "other", model, strict=False)
+
+
 @both_kinds
-def test_pickled_values_are_warned_of_by_key_and_need_permission(kind, tmp_path):
-    fabric = alone(kind)
-    odd = {"args": argparse.Namespace(lr=1), "runs": [{"a": 1}, {"dir": Path("x")}], "acc": [np.float64(1)] * 9}
-    with pytest.warns(UserWarning) as caught:
-        fabric.save(tmp_path / "a", odd | {"fine": {1, 2}})
-    keys = [str(warning.message).split(" holds")[0] for warning in caught]
-    assert keys == ["state['args']", "state['runs'][1]['dir']", "state['acc'][0]"]
-    assert {warning.filename for warning in caught} == {__file__}
-    with pytest.raises(CheckpointError, match="argparse.Namespace.*weights_only=False"):
+@pytest.mark.filterwarnings("error")
+def test_a_scripts_usual_values_load_and_other_objects_need_permission(kind, tmp_path):
+    fabric, allowed = alone(kind), set(torch.serialization.get_safe_globals())
+    scalars = [np.mean([0.5, 1.0]), np.float32(2), np.int64(3), np.bool_(True)]
+    usual = {"args": argparse.Namespace(lr=1, out=Path("x")), "scalars": scalars}
+    fabric.save(tmp_path / "a", usual)
+    loaded = fabric.load(tmp_path / "a")
+    assert loaded == usual and list(map(type, loaded["scalars"])) == list(map(type, scalars))
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+    fabric.save(tmp_path / "a", odd := {"ratio": Fraction(1, 3)})
+    with pytest.raises(CheckpointError, match="fractions.Fraction.*weights_only=False"):
         fabric.load(tmp_path / "a")
-    assert fabric.load(tmp_path / "a", {"fine": None}, weights_only=False) == odd
+    assert fabric.load(tmp_path / "a", weights_only=False) == odd
 
 
 @both_kinds

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from fabric.errors import CheckpointError, DamagedCheckpointError
+from fabric.errors import CheckpointError, DamagedCheckpointError, MismatchError
 from fabric.strategies import FSDPStrategy
 from tests_fabric.helpers.checkpoints import alone, contents, flip, new_state, plain_state, train
 from tests_fabric.helpers.harness import (
@@ -191,10 +191,12 @@ def test_ranks_that_disagree(fabric, tmp_path):
     model = fabric.setup(tiny_lm())
     with pytest.raises(CheckpointError, match="only some ranks gave"):
         fabric.save(tmp_path / "a", {"model": model} if fabric.is_global_zero else {})
-    with warnings.catch_warnings(record=True) as caught:
+    with pytest.raises(MismatchError, match="rank 1 gave .*rank1.*torch.save"):
         fabric.save(tmp_path / f"rank{fabric.global_rank}", {"model": model})
-    assert [path.name for path in tmp_path.iterdir()] == ["rank0"]
-    assert sum("Rank 0's is used" in str(warning.message) for warning in caught) == fabric.is_global_zero
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        fabric.save(tmp_path / f"at 12-0{fabric.global_rank}", {"model": model})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["at 12-00", "rank0"]
 
 
 def test_new_ranks_get_fresh_repeatable_seeds(written):

@@ -57,14 +57,17 @@ def test_weights_that_from_pretrained_would_untie_are_refused_until_they_are_unt
     assert_same(T5.from_pretrained(tmp_path).state_dict(), expected)
 
 
-def test_any_other_model_keeps_the_last_of_them_as_in_torch_with_a_warning(tmp_path):
+def test_any_other_model_refuses_them_too(tmp_path):
     state, model = tiny_lm(1).state_dict(), tiny_lm(2)
     torch.save(state | {"head.weight": state["head.weight"].clone()}, tmp_path / "equal.pt")
     alone().load_raw(tmp_path / "equal.pt", model)
     torch.save(state | {"head.weight": state["head.weight"] + 1}, tmp_path / "different.pt")
-    with pytest.warns(UserWarning, match="ties 'head.weight' to 'embed.weight'"):
+    torch.save({"model": torch.load(tmp_path / "different.pt")}, tmp_path / "state.pt")
+    with pytest.raises(CheckpointError, match="ties 'head.weight' to 'embed.weight'"):
         alone().load_raw(tmp_path / "different.pt", model)
-    assert_same(model.embed.weight, state["head.weight"] + 1)
+    with pytest.raises(CheckpointError, match="ties 'head.weight' to 'embed.weight'"):
+        alone().load(tmp_path / "state.pt", {"model": model})
+    assert_same(model.embed.weight, state["head.weight"])
 
 
 @on_ranks(["single", "fsdp3"])

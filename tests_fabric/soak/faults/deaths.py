@@ -4,11 +4,11 @@ import signal
 import sys
 import threading
 import time
-import warnings
 
+import pytest
 import torch
 
-from fabric.errors import RankFailedError
+from fabric.errors import RankFailedError, UsageError
 from tests_fabric.soak.faults.kinds import kind, on_ranks, signal_after
 from tests_fabric.soak.training import Training, are_right
 
@@ -68,10 +68,10 @@ def weights_that_cannot_be_copied_back(attempt):
         module[0] = torch.nn.Linear(3, 3)
         return training.step, fabric.full_state_dict(training.model)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        step, weights = attempt.setting.fabric().launch(replace_a_layer, torch.nn.Sequential(torch.nn.Linear(2, 2)))
-    if any("could not be copied back" in str(warning.message) for warning in caught):
-        attempt.struck()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match="could not be copied back") as caught:
+        patch.chdir(attempt.folder)
+        attempt.setting.fabric().launch(replace_a_layer, torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    attempt.struck()
+    step, weights = caught.value.result
     if not are_right(weights, step):
         attempt.findings.add("wrong weights", "in the result of launch()")

@@ -8,7 +8,6 @@ import os
 import resource
 import signal
 import sys
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 
@@ -104,16 +103,16 @@ def failing_load(attempt, training):
 
 @kind
 def unmounted_storage(attempt):
-    """The folder of checkpoints is a link to nothing. A resume must not start from the beginning in silence."""
+    """The folder of checkpoints is a link to nothing. A resume must not start from the beginning."""
     link = attempt.folder / f"link-{attempt.number}"
     link.symlink_to(attempt.folder / "unmounted")
 
     def strike(attempt, training):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            step = training.fabric.resume(link, training.state)
-        if step is None and any("is a link to" in str(warning.message) for warning in caught):
-            attempt.struck()
+        try:
+            training.fabric.resume(link, training.state)
+        except CheckpointError as error:
+            if "is a link to" in str(error):
+                attempt.struck()
         training.train(2)
 
     attempt.launch(strike)

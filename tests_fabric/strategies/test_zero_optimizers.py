@@ -1,0 +1,112 @@
+"""ZeRO shards the optimizers that it knows or is told of, and never passes one rank's shard off as the whole state."""
+
+import copy
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+from fabric._parallel.zero_optimizers import is_per_parameter
+from fabric.errors import CheckpointError, ConfigError, UsageError
+from fabric.strategies import ZeROStrategy
+from tests_fabric.helpers.comparing import assert_as_plain, fit, mlp, set_up
+from tests_fabric.helpers.harness import Job, on_ranks
+from tests_fabric.loops.optimizers import Lookahead
+
+
+class Preset(torch.optim.AdamW):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.01)
+
+
+class NormalizesLater(torch.optim.SGD):
+    steps = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        gradients = [p.grad for p in self.param_groups[0]["params"] if p.grad is not None]
+        if self.steps > 2:
+            torch._foreach_div_(gradients, torch.nn.utils.get_total_norm(gradients).item())
+        super().step()
+
+
+class Sign(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                p.sub_(self.state[p].setdefault("mean", torch.zeros_like(p)).lerp_(p.grad, 0.5).tanh(), alpha=0.1)
+
+
+def test_which_optimizers_are_known():
+    Preset(mlp().parameters())  # after which torch has put a `step` into the class
+    assert all(map(is_per_parameter, (torch.optim.Adafactor, torch.optim.Muon, Preset)))
+    namesake = type("AdamW", (NormalizesLater,), {})
+    assert not any(map(is_per_parameter, (NormalizesLater, Sign, Lookahead, namesake, torch.optim.LBFGS)))
+    assert is_per_parameter(pytest.importorskip("transformers.optimization").Adafactor)
+
+
+@on_ranks(["zero3"])
+def test_any_other_stays_whole_and_right_with_no_warning(fabric):
+    def loop(fabric):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            return fit(fabric, *set_up(fabric, mlp(), partial(NormalizesLater, lr=0.5)))
+
+    assert_as_plain(fabric, loop)
+
+
+def _train_per_parameter(fabric):
+    def loop(own):
+        model, optimizer = set_up(own, mlp(), Sign)
+        fit(own, model, optimizer)
+        assert (len(optimizer.state) < 6) == (own is fabric)
+        return model
+
+    assert_as_plain(fabric, loop)
+    with pytest.raises(ConfigError, match="Lookahead has a layout of its own"):
+        set_up(fabric, mlp(), Lookahead)
+
+
+def test_the_user_may_say_that_an_optimizer_is_per_parameter():
+    Job(partial(ZeROStrategy, per_parameter=True), 3).run(_train_per_parameter)
+
+
+class Holder:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+
+@on_ranks(["zero3"])
+def test_one_ranks_shard_is_refused_at_the_save_and_at_the_load(fabric, tmp_path):
+    model, optimizer = set_up(fabric, mlp(), Preset)
+    assert optimizer.state_dict()["state"] == {}
+    fit(fabric, model, optimizer)
+    with pytest.raises(UsageError, match="only this rank's shard.*fabric.save"):
+        optimizer.state_dict()
+
+    fabric.save(tmp_path / "a", {"holder": Holder(optimizer)})
+    whole = torch.load(tmp_path / "a")["holder"]
+    assert list(whole["state"]) == list(range(6))
+    fabric.load(tmp_path / "a", {"holder": Holder(optimizer)})
+    optimizer.load_state_dict(whole)
+
+    shard = fabric.broadcast(copy.deepcopy(torch.optim.Optimizer.state_dict(optimizer)))
+    torch.save(shard, tmp_path / f"written by {fabric.global_rank}")
+    for load in (
+        partial(optimizer.load_state_dict, shard),
+        partial(fabric.load_raw, tmp_path / "written by 0", optimizer),
+    ):
+        with pytest.raises(CheckpointError, match="one rank's shard"):
+            load()
