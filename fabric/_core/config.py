@@ -5,12 +5,12 @@
 
 import difflib
 import json
+import logging
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
-from fabric._core.callsite import warn
 from fabric._core.mesh_sizes import AXES, parse_sizes, refuse_unsupported_axis, show_sizes
 from fabric.errors import ConfigError
 
@@ -183,7 +183,7 @@ class Config:
         return variables | mirrored | {_MIRRORED: json.dumps(_mirrored_variables() | mirrored)}
 
     def with_variables(self, names: Collection[str]) -> "Config":
-        """Apply Lightning's `LT_*` variables for these settings. They override the script, with a warning."""
+        """Apply Lightning's `LT_*` variables for these settings. They override the script, and the log says so."""
         mirrored = _mirrored_variables()
         texts = {name: os.environ.get(_variable(name)) or None for name in names}
         texts = {name: text for name, text in texts.items() if text not in (None, mirrored.get(_variable(name)))}
@@ -199,7 +199,8 @@ class Config:
             raise ConfigError(f"The environment has {source}: {error}") from None
         for name, value in given.items():
             if getattr(self, name) not in (None, value):
-                warn(f"{_variable(name)}={_as_text(value)} overrides the script's {name}={getattr(self, name)!r}.")
+                message = f"{_variable(name)}={_as_text(value)} overrides the script's {name}={getattr(self, name)!r}"
+                logging.getLogger("fabric").info(message)  # by name, since `log.py` imports this file
         return replace(self, **given)
 
     def with_command_line(self) -> "Config":

@@ -12,7 +12,7 @@ import time
 
 import fabric
 from fabric._core import exit_hooks
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric._core.ranks import Ranks
 from fabric._launch import exit_status, hydra_folder, signals, worker
 from fabric._launch.cluster import LAUNCH, Cluster, drop_inherited_job, number_in
@@ -36,9 +36,10 @@ def grace_period() -> float:
 def plan(local_size: int, num_nodes: int) -> tuple[list[Cluster], socket.socket | None]:
     """The ranks that this machine is to start, and the socket that holds their port."""
     if os.environ.pop(IS_RELAYED, None) and local_size > 1:
-        warn(
-            f"The script starts its {local_size} ranks itself, so --log-dir and --tag-output take them all for one. "
-            f"Give `fabric run` --devices {local_size} too."
+        logger.info(
+            "the script starts its %d ranks itself, so --log-dir and --tag-output take them all for one. Give "
+            "`fabric run` --devices too.",
+            local_size,
         )
     drop_inherited_job()
     port = number_in(os.environ, "MASTER_PORT", 0)

@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from fabric._core.callsite import warn
 from fabric._launch import current
+from fabric.errors import ConfigError
 from fabric.loggers._base import Logger
 from fabric.loggers._values import flatten_metrics
 
@@ -79,9 +79,12 @@ def expand(path: str | os.PathLike[str]) -> str:
 
 
 def expand_variables(path: str | os.PathLike[str]) -> str:
-    """A path with environment variables replaced. One that is not set stays, since a folder's name may hold a `$`."""
+    """A path with environment variables replaced. One that is not set is an error, unless a folder has that name."""
     text = os.fspath(path)
-    for name in re.findall(r"\$\{?([A-Za-z_]\w*)", text, re.ASCII):
-        if name not in os.environ:
-            warn(f"The variable {name} is not set, so {text!r} keeps its name in the path. Set it, or leave it out.")
+    for match in re.finditer(r"\$\{?([A-Za-z_]\w*)[^/$]*", text, re.ASCII):
+        up_to_it = os.path.expanduser(os.path.expandvars(text[: match.end()]))
+        if match[1] not in os.environ and not os.path.isdir(up_to_it):
+            raise ConfigError(
+                f"The path {text!r} has the variable {match[1]}, which is not set. Set it, or leave it out."
+            )
     return os.path.expandvars(text)

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from fabric._checkpoint.storage import StoragePath
 from fabric._core import exit_hooks
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric._launch.cluster import LAUNCH, detect
 from fabric.loggers._builtin import BuiltinLogger, expand, expand_variables
 
@@ -91,10 +91,11 @@ class FolderLogger(BuiltinLogger):
     @override
     def _set_version(self, version: int | str) -> None:
         if self._version is None and self._guessed_version not in (None, version):
-            warn(
-                f"This rank asked for the logger's folder before the ranks had met, and got version "
-                f"{self._guessed_version}, but the run has version {version}. Ask after fabric.launch(), or give the "
-                "logger a version."
+            logger.info(
+                "a rank asked for the logger's folder before the ranks had met, and got version %s, but the run has "
+                "version %s. To get that on all ranks, ask after fabric.launch(), or give the logger a version.",
+                self._guessed_version,
+                version,
             )
         self._version = version
 

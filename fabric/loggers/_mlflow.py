@@ -1,5 +1,6 @@
 """Metrics as a run of MLflow."""
 
+import functools
 import os
 import re
 import time
@@ -9,7 +10,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric._core.optional import require
 from fabric.loggers._builtin import expand
 from fabric.loggers._tracker import TrackerLogger, digest, key_in_job
@@ -97,7 +98,7 @@ class MLFlowLogger(TrackerLogger):
 
     @override
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Record numbers. Text is left out, with a warning."""
+        """Record numbers as metrics. Those cannot be text, which becomes the artifact `NAME/STEP.txt`."""
         if not self._is_writer:
             return
         from mlflow.entities import Metric
@@ -106,7 +107,7 @@ class MLFlowLogger(TrackerLogger):
         milliseconds = int(time.time() * 1000)
         for name, value in scalars(self._prefixed(metrics)).items():
             if isinstance(value, str):
-                warn(f"MLflow's metrics are numbers, so the text {name!r} is left out. Use logger.experiment.log_text.")
+                self._handle.log_text(self._run_id, value, f"{_valid_name(name)}/{int(step or 0)}.txt")
             else:
                 self._waiting.append(Metric(_valid_name(name), float(value), milliseconds, int(step or 0)))
         is_due = time.monotonic() - self._sent_at > _MAX_SECONDS_BETWEEN_REQUESTS
@@ -115,7 +116,10 @@ class MLFlowLogger(TrackerLogger):
 
     @override
     def log_hyperparams(self, params: Any) -> None:
-        """Add a dict, a `Namespace` or a dataclass to the run's parameters, which MLflow never lets change."""
+        """Add a dict, a `Namespace` or a dataclass to the run's parameters, which MLflow never lets change.
+
+        So a new value for one of them becomes the run's tag of that name.
+        """
         if not self._is_writer:
             return
         from mlflow.entities import Param
@@ -125,9 +129,8 @@ class MLFlowLogger(TrackerLogger):
         given = {_valid_name(name): str(value)[:_MAX_PARAM_LENGTH] for name, value in flatten(params).items()}
         for name, value in given.items():
             if earlier.get(name, value) != value:
-                warn(
-                    f"The MLflow run keeps {name}={earlier[name]}, since a parameter cannot change. It is now {value}."
-                )
+                client.set_tag(self._run_id, name, value)
+                logger.info("the MLflow run keeps the parameter %s=%s, and has %s as a tag", name, earlier[name], value)
         new = [Param(name, value) for name, value in given.items() if name not in earlier]
         client.log_batch(self._run_id, params=new, synchronous=True)
 
@@ -183,9 +186,10 @@ class MLFlowLogger(TrackerLogger):
         self._handle.set_terminated(self._run_id, "FINISHED" if succeeded else "FAILED")
 
 
+@functools.cache  # so that it is said once
 def _valid_name(name: str) -> str:
     """Without the characters that MLflow refuses."""
     valid = re.sub(r"[^\w/. -]", "", name)
     if valid != name:
-        warn(f"MLflow refuses some characters of {name!r}, so it is logged as {valid!r}.")
+        logger.info("MLflow refuses some characters of %r, so it is logged as %r", name, valid)
     return valid

@@ -6,9 +6,9 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.callsite import warn
 from fabric._core.optional import is_installed
 from fabric._step.module import original
+from fabric.errors import ConfigError
 from fabric.loggers._builtin import NoOpExperiment
 from fabric.loggers._folder import FolderLogger
 from fabric.loggers._values import flatten, scalars
@@ -81,9 +81,8 @@ class TensorBoardLogger(FolderLogger):
         if input_array is None:
             input_array = getattr(model, "example_input_array", None)
         if input_array is None:
-            warn("log_graph() records nothing without an example input. Pass one as `input_array`.")
-        else:
-            self.experiment.add_graph(original(model), input_array)
+            raise ConfigError("log_graph() cannot trace a model without an example input. Pass one as `input_array`.")
+        self.experiment.add_graph(original(model), input_array)
 
     @override
     def _version_folder(self) -> str:

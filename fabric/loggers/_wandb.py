@@ -7,15 +7,28 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.callsite import warn
+from fabric._core.log import logger
 from fabric._core.optional import is_instance, require
 from fabric._step.module import original
+from fabric.errors import UsageError
 from fabric.loggers._builtin import expand
 from fabric.loggers._tracker import TrackerLogger, key_in_job
 from fabric.loggers._values import flatten_metrics, nested
 
 # Lightning's name. W&B's own step may only grow, so it would drop the steps that a resumed job repeats.
 _STEP = "trainer/global_step"
+
+_RUNS_OF_LOGGERS: set[str] = set()
+"""The ids of the runs that a logger has started, rather than the script."""
+
+
+def _check_is_scripts_run(run_id: str) -> None:
+    """In a sweep, each trial's metrics would otherwise go to the first trial's run."""
+    if run_id in _RUNS_OF_LOGGERS:
+        raise UsageError(
+            f"Another WandbLogger's run, {run_id}, is still in progress. For a new run, first call finalize() on that "
+            "logger, or wandb.finish(). To log to the same run, pass experiment=wandb.run."
+        )
 
 
 class WandbLogger(TrackerLogger):
@@ -136,12 +149,12 @@ class WandbLogger(TrackerLogger):
 
         if self._scripts_run is None and wandb.run is not None and not self._init.get("reinit"):
             if wandb.run.id != self._run_id:
-                warn(
-                    f"The W&B run {wandb.run.id} is in progress, so this WandbLogger logs to it. For a new run, first "
-                    "call finalize() on the earlier logger, or wandb.finish(). To keep it, pass experiment=wandb.run."
-                )
+                _check_is_scripts_run(wandb.run.id)
+                logger.info("the WandbLogger logs to the run %s, which the script has started", wandb.run.id)
             self._scripts_run = wandb.run
         run = self._scripts_run or wandb.init(id=self.version, **self._init)
+        if self._scripts_run is None:
+            _RUNS_OF_LOGGERS.add(run.id)
         self._has_step, self._was_current = False, run is wandb.run
         return run
 

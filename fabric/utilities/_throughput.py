@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core.callsite import warn
 from fabric._core.config import whole_number
+from fabric._core.log import logger
 from fabric.errors import ConfigError
 from fabric.strategies import Strategy
 from fabric.utilities._peak_flops import peak_flops
@@ -158,7 +158,7 @@ def _peak(strategy: Strategy) -> float | None:
     model, dtype = strategy.accelerator.model(strategy.root_device), strategy.precision.dtype
     peak = peak_flops(model, dtype)
     if peak is None and strategy.is_global_zero:
-        warn(f"The peak FLOP/s of {model!r} in {dtype} is not known, so there is no device/mfu. Pass available_flops.")
+        logger.info("the peak FLOP/s of %r in %s is not known. Pass available_flops to get device/mfu.", model, dtype)
     return peak
 
 

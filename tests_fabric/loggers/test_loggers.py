@@ -201,18 +201,15 @@ def test_the_folder_is_known_before_launch_and_rows_are_written_at_exit(tmp_path
     assert table(tmp_path / "logs" / "version_1") == [{"rank": "0", "step": "0"}]
 
 
-def test_a_rank_that_guessed_another_folder_is_told(tmp_path):
+def test_a_rank_that_guessed_another_folder_is_told(tmp_path, caplog):
     def ask_first(fabric):
         logger = CSVLogger(tmp_path)
         with fabric.rank_zero_first():
             assert logger.version == (0 if fabric.is_global_zero else 7)
             (tmp_path / "lightning_logs" / f"version_{7 + fabric.global_rank}").mkdir()
         joined = Fabric(accelerator="cpu", devices=2, loggers=logger)
-        if fabric.is_global_zero:
-            joined.launch()
-        else:
-            with pytest.warns(UserWarning, match="before the ranks had met"):
-                joined.launch()
+        joined.launch()
+        assert ("before the ranks had met" in caplog.text) != fabric.is_global_zero
         assert logger.version == 0
 
     Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(ask_first)
@@ -314,11 +311,15 @@ def test_the_home_folder_and_variables_are_expanded(kind, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("argument", ["root_dir", "name", "version"])
-def test_a_variable_that_is_not_set_is_named(argument, tmp_path, monkeypatch):
+def test_a_variable_that_is_not_set_is_refused(argument, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PART", raising=False)
-    with pytest.warns(UserWarning, match="variable PART is not set"):
-        assert "${PART}" in CSVLogger(**{"root_dir": "logs", argument: "run-${PART}"}).log_dir
+    options = {"root_dir": "logs", argument: "run-${PART}"}
+    with pytest.raises(ConfigError, match="variable PART, which is not set"):
+        CSVLogger(**options).log_metrics({"loss": 1})
+    if argument == "root_dir":
+        (tmp_path / "run-${PART}").mkdir()
+        assert "${PART}" in CSVLogger(**options).log_dir
 
 
 def test_the_values_that_lightnings_loggers_take(tmp_path):
@@ -330,7 +331,7 @@ def test_the_values_that_lightnings_loggers_take(tmp_path):
         logger.log_metrics(metrics, step=torch.tensor([3]))
     board.log_metrics({"array": np.array([2.0]), "nothing yet": {}}, step=np.int64(3))
     board.log_hyperparams({"lr": 0.1}, metrics=torch.tensor(0.25))
-    with pytest.warns(UserWarning, match="without an example input"):
+    with pytest.raises(ConfigError, match="without an example input"):
         board.log_graph(torch.nn.Linear(1, 1))
     with pytest.raises(ConfigError, match=r"pair=\[1, 2\] is neither"):
         board.log_metrics({"pair": np.array([1, 2])})
