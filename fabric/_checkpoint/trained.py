@@ -27,7 +27,7 @@ def left_out(state: Mapping[str, Any], omissions: Omissions, trained: set[Tensor
     for path, module in plain_data.find(nn.Module, state).items():
         for name, parameter in original(module).named_parameters(remove_duplicate=False):
             by_path[(*path, without_wrapper_names(name))] = parameter
-    omitted = {(key,) for key in omissions.keys}
+    omitted: set[tree.Path] = {(key,) for key in omissions.keys}
     omitted |= {(key, name) for key, names in omissions.names.items() for name in names}
     kept = {parameter for path, parameter in by_path.items() if omitted.isdisjoint((path[:1], path[:2]))}
     return [path for path, parameter in by_path.items() if parameter in trained and parameter not in kept]

@@ -56,7 +56,8 @@ def test_any_other_stays_whole_and_right_with_no_warning(fabric):
     def loop(fabric):
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
-            return fit(fabric, *set_up(fabric, mlp(), partial(NormalizesLater, lr=0.5)))
+            model, optimizer = set_up(fabric, mlp(), partial(NormalizesLater, lr=0.5))
+        return fit(fabric, model, optimizer)
 
     assert_as_plain(fabric, loop)
 
