@@ -645,7 +645,7 @@ class Fabric:
     def diverged_parameters(self, module: nn.Module) -> list[str]:
         """The names of the parameters whose replicas are not bit-identical. All ranks must call this.
 
-        Each save makes the same check, and warns. Under SlowMo, whose replicas differ by design, the list is empty.
+        Each save raises if there are any. Under SlowMo, whose replicas differ by design, the list is empty.
 
         Example:
             ```python

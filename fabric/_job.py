@@ -4,9 +4,10 @@ There are two ways to launch. `start_here` makes the calling process one of the 
 every rank, and the caller stays outside the job and waits for the result.
 """
 
+import contextlib
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,10 +16,10 @@ import torch
 from torch import nn
 
 from fabric._checkpoint.averaging import average_over_ranks
+from fabric._checkpoint.rescue import rescue
 from fabric._comm import group
 from fabric._comm.reports import RETURN
 from fabric._core import seeds, shards, tree
-from fabric._core.callsite import warn
 from fabric._core.config import Config
 from fabric._core.packing import pack, unpack
 from fabric._launch import script, worker
@@ -67,13 +68,43 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
     if packed is None:  # the first rank ended with sys.exit(0)
         return None
     result, all_weights = packed.unpack()
+    problems = [packed.problem] if packed.problem else []
+    not_copied = []
     for module, weights in zip(_modules(args, kwargs), all_weights, strict=False):
-        if problem := _copy_back(module, weights):
-            warn(
-                f"The {type(module).__name__} that was passed to launch() is unchanged, because its trained weights "
-                f"could not be copied back: {problem}\nReturn the model or its state dict from the function instead."
-            )
+        if not (problem := _copy_back(module, weights)):
+            continue
+        with contextlib.suppress(Exception):  # if they have not arrived, that is the problem
+            state_dict = unpack(weights.skeleton, weights.tensors)
+            if _holds_weights(result, state_dict):
+                continue
+            not_copied.append(state_dict)
+        problems.append(
+            f"The {type(module).__name__} that was passed to launch() is unchanged, because its trained weights "
+            f"could not be copied back: {problem}\nBuild the model inside the function, or return it from there."
+        )
+    if problems:
+        raise _error_with_work(problems, result, not_copied)
     return result
+
+
+def _holds_weights(result: Any, state_dict: dict[str, Any]) -> bool:
+    """Whether the function has returned these weights, in a module or a state dict, so that nothing is lost."""
+    if isinstance(result, nn.Module):
+        result = result.state_dict()
+    if isinstance(result, Mapping) and result.keys() == state_dict.keys():
+        pairs = [(value, result[key]) for key, value in state_dict.items() if isinstance(value, torch.Tensor)]
+        return all(torch.equal(ours, theirs) for ours, theirs in pairs)
+    return any(_holds_weights(value, state_dict) for _, value in tree.children(result) or ())
+
+
+def _error_with_work(problems: list[str], result: Any, not_copied: list[dict[str, Any]]) -> UsageError:
+    """The ranks have ended, so what they have sent goes into files, and the result is also the error's `result`."""
+    lines = problems + [rescue("The trained state dict", state_dict) for state_dict in not_copied]
+    if result is not None:
+        lines.append(rescue("The function's result, which is also this error's `result`,", result))
+    error = UsageError("\n".join(lines))
+    vars(error)["result"] = result
+    return error
 
 
 def _run_as_rank(

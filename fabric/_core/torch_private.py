@@ -423,11 +423,6 @@ def step_hooks(optimizer: Any) -> tuple[dict[int, Any], dict[int, Any]]:
     return vars(optimizer).get("_optimizer_step_pre_hooks", {}), vars(optimizer).get("_optimizer_step_post_hooks", {})
 
 
-def remove_step_hooks(optimizer: Any) -> None:
-    """Remove the hooks that `register_step_pre_hook` and `register_step_post_hook` added."""
-    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
-
-
 # DistributedDataParallel
 
 

@@ -233,7 +233,7 @@ STRATEGY_HOOKS = _by_name(
         "load_checkpoint": "Use fabric.load() or fabric.load_raw().",
         "get_module_state_dict": "Use fabric.full_state_dict(model).",
         "load_module_state_dict": "Use model.load_state_dict(), which takes full tensors under every strategy.",
-        "get_optimizer_state": "Use optimizer.state_dict(), or fabric.save() for all ranks' state.",
+        "get_optimizer_state": "Use fabric.save(), which has all ranks' state.",
         "setup_module setup_module_and_optimizers setup_optimizer": (
             "Use fabric.setup(). A strategy of your own overrides parallelize() and optimizer_step()."
         ),

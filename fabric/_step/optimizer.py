@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fabric._core import interrupts, torch_private
-from fabric._core.callsite import warn
 from fabric._parallel.optim import parameters_of, state_of
 from fabric._step.engine import GradientEngine
 from fabric._step.fp32_step import standing_in
@@ -25,7 +24,7 @@ from fabric._step.registry import OptimizerRecord
 from fabric._step.stepper import Stepper
 from fabric.errors import UsageError
 
-_STANDARD_METHODS = ("step", "zero_grad", "load_state_dict", "add_param_group")
+_STANDARD_METHODS = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
 
 
 class FabricOptimizer:
@@ -116,12 +115,16 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
         with record.step.clearing():
             return own_zero_grad(*args, **kwargs)
 
+    def state_dict(*args: Any, **kwargs: Any) -> Any:
+        return record.step.on_state_dict(own["state_dict"](*args, **kwargs))
+
     def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+        if record.step.checkpoint_call is None:  # the checkpointer checks for itself, and passes only a shard
+            record.step.check_is_whole(args[0] if args else kwargs.get("state_dict"))
         # torch casts state to its parameter's dtype, so it must be shown fp32 ones.
         in_fp16 = [p for p in parameters_of(optimizer) if p.dtype == torch.float16 and engine.loss_scale]
         with standing_in(optimizer, {p: torch.empty(0, dtype=torch.float32, device=p.device) for p in in_fp16}):
             result = own["load_state_dict"](*args, **kwargs)
-        _warn_of_foreign_share(record)
         drop_foreign_state(record)
         return result
 
@@ -140,7 +143,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
 
         return method
 
-    replaced = {method.__name__: method for method in (step, zero_grad, load_state_dict, add_param_group)}
+    replaced = {method.__name__: method for method in (step, zero_grad, state_dict, load_state_dict, add_param_group)}
     replaced |= {name: other_method(name) for name in other_names}
     fields.update({name: functools.wraps(own[name])(method) for name, method in replaced.items()})
     fields.update(_fabric_record=record, _fabric_stepper=stepper)
@@ -173,18 +176,6 @@ def _other_method_names(kind: type) -> list[str]:
     found = {name: inspect.getattr_static(kind, name) for name in names}
     functions = {name: value for name, value in found.items() if inspect.isfunction(value)}
     return [name for name, function in functions.items() if not function.__module__.startswith("torch.optim.")]
-
-
-def _warn_of_foreign_share(record: OptimizerRecord) -> None:
-    """Under ZeRO, `optimizer.state_dict()` is one rank's share, and any other rank that loads it starts afresh."""
-    state = state_of(record.optimizer)
-    trained = [parameter for parameter in parameters_of(record.optimizer) if parameter.requires_grad]
-    own = list(filter(record.step.owns, trained))
-    if own and not any(map(state.get, own)) and any(map(state.get, trained)):
-        warn(
-            "This state dict has state for other ranks' parameters, but none for this rank's, which start afresh. "
-            "Under ZeRO, optimizer.state_dict() is one rank's share: use fabric.save() and fabric.load()."
-        )
 
 
 @functools.cache

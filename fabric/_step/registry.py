@@ -17,6 +17,7 @@ from fabric._core import shards, torch_private
 from fabric._parallel import placement
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.optim import OptimizerStep, optimizers_in, parameters_of
+from fabric._parallel.parameter_order import match_across_ranks
 from fabric._step.grad_state import GradState, Marks
 from fabric.errors import ConfigError
 from fabric.strategies import Strategy
@@ -148,7 +149,8 @@ class Registry:
         return list(map(id, parameters_of(record.optimizer))) != list(map(id, record.parameters))
 
     def assign(self, record: OptimizerRecord) -> None:
-        """Find the states of an optimizer's parameters. This communicates if some are in no module."""
+        """Find the states of an optimizer's parameters. This communicates if they have changed."""
+        match_across_ranks(record.step, [one.module for one in self.module_grad_syncs()], self._strategy.comm)
         record.parameters = parameters_of(record.optimizer)
         left, states = dict.fromkeys(record.parameters), []
         for state in self.states:

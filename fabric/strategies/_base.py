@@ -17,7 +17,6 @@ from typing_extensions import Self, override
 from fabric._comm import group
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
 from fabric._core import shards, tree
-from fabric._core.callsite import warn
 from fabric._core.config import choose, refuse_arguments
 from fabric._core.log import logger
 from fabric._core.precision import Precision
@@ -231,7 +230,7 @@ class Strategy:
         precision.check_hooks()
         for hook, fix in STRATEGY_HOOKS.items():
             if hasattr(type(self), hook):
-                warn(f"{type(self).__name__}.{hook} is one of Lightning's hooks, which fabric never calls. {fix}")
+                raise ConfigError(f"{type(self).__name__}.{hook} would never be called. Remove it. {fix}")
         if precision.device_type not in (None, devices[0].type):  # another Fabric uses it on another device
             precision = copy.copy(precision)
         precision.device_type = devices[0].type

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fabric import Fabric
-from fabric.errors import ConfigError
+from fabric.errors import ConfigError, UsageError
 from fabric.loggers import MLFlowLogger, WandbLogger
 from tests_fabric.helpers.processes import PYTHON, RUN, TORCHRUN
 
@@ -183,12 +183,17 @@ def test_wandb_continues_a_chosen_id_and_leaves_the_scripts_own_run_open(tmp_pat
     with wandb.init(id="own") as own:
         given, unaware = WandbLogger(experiment=own), WandbLogger()
         given.log_metrics({"a": 1})
-        with pytest.warns(UserWarning, match="own is in progress"):
-            unaware.log_metrics({"a": 2})
+        unaware.log_metrics({"a": 2})
         for logger in (given, unaware):
             logger.finalize()
             assert logger.version == "own" and wandb.run is own
     assert wandb_runs()["own"]["rows"] == [{"a": 1}, {"a": 2}]
+
+    first, second = WandbLogger(name="first"), WandbLogger(name="second")
+    first.log_metrics({"a": 1})
+    with pytest.raises(UsageError, match="still in progress.*finalize"):
+        second.log_metrics({"a": 2})
+    first.finalize()
 
     later = WandbLogger()
     later.log_metrics({"a": 3})
@@ -230,8 +235,8 @@ def test_mlflow_continues_a_chosen_run_and_says_what_it_cannot_hold(tmp_path):
     os.environ["HOME"] = str(tmp_path / "home")
     first = MLFlowLogger(save_dir="~/runs", run_key="it's mine", prefix="p", synchronous=False)
     first.log_hyperparams({f"size{number}": "x" * 7000 for number in range(101)})
-    with pytest.warns(UserWarning, match="logged as 'p-top1'"), pytest.warns(UserWarning, match="'p-note' is left out"):
-        first.log_metrics({"top@1": np.array([0.5]), "note": "text", "best": True}, step=torch.tensor(1))
+    first.log_metrics({"top@1": np.array([0.5]), "note": "text", "best": True}, step=torch.tensor(1))
+    assert [file.read_text() for file in (tmp_path / "home").rglob("p-note/1.txt")] == ["text"]
     assert "p-top1" not in mlflow_runs("home/runs")[first.run_id]
     with pytest.raises(ConfigError, match="neither a number nor text"):
         first.log_metrics({"pair": [1, 2]})

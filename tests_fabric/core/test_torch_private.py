@@ -364,15 +364,6 @@ def test_scheduler_accepts_a_replaced_step():
     scheduler.step()  # it warns if it believes that the optimizer has not stepped
 
 
-def test_step_hooks_are_removed():
-    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
-    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
-    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
-    torch_private.remove_step_hooks(optimizer)
-    optimizer.step()
-    assert not calls
-
-
 @pytest.mark.cpu_only("it builds its own mesh, on the CPU")
 @on_ranks(["ddp3-gloo"])
 def test_distributed(fabric):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from fabric.errors import UsageError
 from tests_fabric.helpers.harness import assert_same, python, weights
 from tests_fabric.launch.test_function import forked
 
@@ -38,7 +39,7 @@ def test_a_failure_does_not_wait_for_threads():
         forked().launch(train)
 
 
-def test_the_result_outlives_weights_that_cannot_be_copied_back():
+def test_the_result_outlives_weights_that_cannot_be_copied_back(monkeypatch, tmp_path):
     def train(fabric, models):
         for model in models:
             nn.init.zeros_(model[0].weight)
@@ -52,9 +53,10 @@ def test_the_result_outlives_weights_that_cannot_be_copied_back():
 
     models = [nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(6)]
     before = [weights(model) for model in models[:5]]
-    with pytest.warns(UserWarning, match="is unchanged.*could not be copied back") as caught:
-        assert forked().launch(train, models) == "result"
-    assert sum("copied back" in str(warning.message) for warning in caught) == 5
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="could not be copied back") as caught:
+        patch.chdir(tmp_path)
+        forked().launch(train, models)
+    assert caught.value.result == "result" and str(caught.value).count("copied back") == 5
     assert_same([weights(model) for model in models[:5]], before)
     assert torch.equal(models[5][0].weight, torch.zeros(2, 2))
 

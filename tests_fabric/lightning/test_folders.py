@@ -1,6 +1,6 @@
 """Loading the folders that torch.distributed.checkpoint writes, as Lightning's sharded strategies do."""
 
-import argparse
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,11 +70,12 @@ def test_a_plain_folder_with_numbered_optimizer_state(tmp_path):
 
 def test_pickles_numbered_keys_and_damage_are_reported(tmp_path):
     fabric = Fabric(accelerator="cpu")
-    dcp.save({"args": argparse.Namespace(lr=1), "milestones": {30: 1}}, checkpoint_id=tmp_path)
+    dcp.save({"args": SimpleNamespace(lr=1), "milestones": {30: 1}}, checkpoint_id=tmp_path)
     with pytest.raises(CheckpointError, match="'args'.*weights_only=False"):
         fabric.load(tmp_path)
-    with pytest.warns(UserWarning, match="milestones.*as text"):
-        assert fabric.load(tmp_path, weights_only=False)["args"].lr == 1
+    state = {"milestones": {60: 1}}
+    assert fabric.load(tmp_path, state, weights_only=False)["args"].lr == 1
+    assert state == {"milestones": {30: 1}}
     (shards,) = tmp_path.glob("*.distcp")
     shards.write_bytes(shards.read_bytes()[:-9])
     with pytest.raises(DamagedCheckpointError, match="truncated"):

@@ -99,12 +99,12 @@ def test_a_lacking_name_says_what_to_use(line, kind, message):
         exec(line, {"Fabric": Fabric})
 
 
-def test_a_strategy_with_one_of_lightnings_hooks_is_warned():
+def test_a_strategy_with_one_of_lightnings_hooks_is_refused():
     class Own(DDPStrategy):
         def setup_module(self, module):
             return module
 
-    with pytest.warns(UserWarning, match="Own.setup_module .* never calls.*parallelize"):
+    with pytest.raises(ConfigError, match="Own.setup_module would never be called.*parallelize"):
         Fabric(accelerator="cpu", strategy=Own())
 
 
@@ -214,15 +214,15 @@ def test_precision_classes():
     assert not isinstance(Precision(), classes)
 
 
-def test_lightnings_variables(environment):
+def test_lightnings_variables(environment, caplog):
     environment.update(LT_ACCELERATOR="cpu", LT_DEVICES="3", LT_NUM_NODES="2", LT_STRATEGY="fsdp", LT_PRECISION="bf16")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         fabric = Fabric(devices=3)
         assert Fabric(strategy=SingleDeviceStrategy("cpu")).world_size == 1
     assert (fabric.world_size, fabric.strategy.name, fabric._precision.precision) == (6, "fsdp", "bf16-mixed")
-    with pytest.warns(UserWarning, match="LT_DEVICES=3 overrides the script's devices=2"):
-        assert Fabric(devices=2).world_size == 6
+    assert Fabric(devices=2).world_size == 6
+    assert "LT_DEVICES=3 overrides the script's devices=2" in caplog.text
     with pytest.warns(UserWarning, match="LT_STRATEGY=fsdp is ignored"):
         assert Fabric(strategy=DDPStrategy()).strategy.name == "ddp"
     environment["LT_DEVICES"] = "many"

@@ -43,7 +43,6 @@ def set_up(fabric, form, seed=0, optimizer=torch.optim.AdamW, **options):
 
 @on_ranks(["single", "ddp3", "zero2", "fsdp3"])
 def test_training_matches_one_process(fabric):
-    warnings.filterwarnings("error", "ZeRO cannot")
     for form in formats():
         plain = quantized_model(form).to("cpu")
         train(None, plain, torch.optim.SGD(plain.parameters(), lr=0.05), range(2))

@@ -1,7 +1,6 @@
 """Loops that keep, add to, hook or clip gradients themselves, or do so in an optimizer's hooks and methods."""
 
 import contextlib
-import copy
 
 import pytest
 import torch
@@ -208,10 +207,6 @@ def test_what_may_be_wrong_is_named(fabric):
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     with pytest.warns(UserWarning, match="before they were averaged"):
         optimizer.step()
-
-    share = fabric.broadcast(copy.deepcopy(optimizer.state_dict()))
-    with pytest.warns(UserWarning, match="one rank's share") if fabric.global_rank else contextlib.nullcontext():
-        optimizer.load_state_dict(share)
 
     scale = torch.ones((), device=fabric.device, requires_grad=True)
     with pytest.warns(UserWarning, match="each rank steps them on its own gradient"):

@@ -10,7 +10,7 @@ from fabric import Fabric
 from fabric.errors import UsageError
 from tests_fabric.helpers.comparing import Plain, assert_as_plain, batches, fit, mlp, mse, set_up, sgd
 from tests_fabric.helpers.costs import collectives
-from tests_fabric.helpers.harness import assert_same, on_ranks, weights
+from tests_fabric.helpers.harness import on_ranks, weights
 
 ALL = ["single", "ddp2", "zero3", "fsdp3"]
 
@@ -61,7 +61,6 @@ def _train_sam(fabric, with_closure):
 
 @on_ranks(ALL)
 def test_sam_decides_when_its_closure_runs(fabric):
-    warnings.filterwarnings("ignore", "ZeRO cannot divide")
     for with_closure in (True, False):
         assert_as_plain(fabric, lambda fabric, with_closure=with_closure: _train_sam(fabric, with_closure))
 
@@ -111,6 +110,8 @@ class ScheduleFree(torch.optim.Optimizer):
 
 @on_ranks(["zero3"])
 def test_zero_follows_weights_that_move_outside_step(fabric):
+    fabric.strategy.per_parameter = True
+
     def loop(own):
         model, optimizer = set_up(own, mlp(), ScheduleFree)
         fit(own, model, optimizer)
@@ -147,7 +148,7 @@ class GlobalNorm(torch.optim.Optimizer):
 
 
 @on_ranks(["zero3"])
-def test_zero_says_so_and_stays_right_if_parameters_are_coupled(fabric, tmp_path):
+def test_zero_stays_right_if_parameters_are_coupled(fabric, tmp_path):
     def loop(own, kind):
         model, optimizer = set_up(own, mlp(), kind)
         fit(own, model, optimizer)
@@ -158,34 +159,7 @@ def test_zero_says_so_and_stays_right_if_parameters_are_coupled(fabric, tmp_path
         return fit(own, model, optimizer)
 
     for kind in (Stacked, GlobalNorm):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert_as_plain(fabric, lambda own, kind=kind: loop(own, kind))
-        told = any(f"cannot divide the state of {kind.__name__}" in str(warning.message) for warning in caught)
-        assert told == fabric.is_global_zero
-
-
-@on_ranks(["zero2"])
-def test_trying_an_optimizer_out_changes_neither_it_nor_the_random_state(fabric):
-    class Noisy(torch.optim.SGD):
-        calls = 0
-
-        def step(self):
-            self.calls += 1
-            torch.rand(1, device=fabric.device)
-            super().step()
-
-    model = fabric.setup(mlp())
-    optimizer = Noisy(model.parameters(), momentum=0.9)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    before = weights(model), torch.get_rng_state()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        optimizer = fabric.setup_optimizers(scheduler.optimizer)
-    assert_same((weights(model), torch.get_rng_state()), before)
-    assert (optimizer.calls, len(optimizer.state)) == (0, 0)
-    fit(fabric, model, optimizer)
-    assert 0 < len(optimizer.state) < 6
+        assert_as_plain(fabric, lambda own, kind=kind: loop(own, kind))
 
 
 @on_ranks(["single", "ddp2", "ddp3-flat", "fsdp3"])

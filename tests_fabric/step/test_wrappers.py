@@ -241,7 +241,7 @@ def test_a_hugging_face_model_trains_and_generates(name):
 
 @pytest.mark.parametrize("precision", ["32-true", "16-true"])
 @on_ranks(["single", "zero2", "fsdp2"])
-def test_the_optimizer_has_one_state(fabric, precision):
+def test_the_optimizer_has_one_state(fabric, precision, tmp_path):
     model = tiny_lm()
     original = torch.optim.Adam(model.parameters(), lr=0.5)
     early = torch.optim.lr_scheduler.StepLR(original, 1, 0.1)
@@ -258,7 +258,12 @@ def test_the_optimizer_has_one_state(fabric, precision):
             early.step()
             late.step()
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5e-4)
-    saved = copy.deepcopy(optimizer.state_dict())
+    fabric.save(tmp_path / "a", {"optimizer": optimizer})
+    saved = (
+        copy.deepcopy(optimizer.state_dict())
+        if fabric.strategy.shards_model
+        else fabric.load(tmp_path / "a")["optimizer"]
+    )
     saved["param_groups"][0]["lr"] = 0.0
     optimizer.load_state_dict(saved)
     assert optimizer.state is original.state and optimizer.param_groups is original.param_groups

@@ -133,9 +133,9 @@ def test_the_peak_of_a_known_device(model, precision, teraflops):
 
 
 @pytest.mark.parametrize("model", ["NVIDIA RTX A1000", "NVIDIA L40-24Q", "NVIDIA GeForce RTX 4090 Laptop GPU"])
-def test_a_similar_name_is_not_taken_for_a_known_device(model):
-    with pytest.warns(UserWarning, match="Pass available_flops"):
-        assert on_absent_hardware(model, "bf16-mixed") is None
+def test_a_similar_name_is_not_taken_for_a_known_device(model, caplog):
+    assert on_absent_hardware(model, "bf16-mixed") is None
+    assert "Pass available_flops" in caplog.text
 
 
 ACCURACY = """
