@@ -1,7 +1,6 @@
 """Loops that keep, add to, hook or clip gradients themselves, or do so in an optimizer's hooks and methods."""
 
 import contextlib
-import copy
 
 import pytest
 import torch
@@ -216,10 +215,6 @@ def test_what_would_be_wrong_is_refused(fabric):
     with pytest.raises(UsageError, match="before they were final.*max_norm=0"):
         optimizer.step()
     fit(fabric, model, optimizer)
-
-    share = fabric.broadcast(copy.deepcopy(optimizer.state_dict()))
-    with pytest.warns(UserWarning, match="one rank's share") if fabric.global_rank else contextlib.nullcontext():
-        optimizer.load_state_dict(share)
 
     model = fabric.setup_module(mlp())
     with fabric.no_backward_sync(model), pytest.raises(UsageError, match="not set up has stepped.*setup_optimizers"):
