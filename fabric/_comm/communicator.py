@@ -219,7 +219,7 @@ class Communicator:
             if self.size == 1:
                 return merge([tree.map_tensors(lambda tensor: tensor.to(self.device), prepare(data))], pad_value)
             partners = first_partners or range(self.size)
-            has_only_repeats = self.batch_share.value == 0
+            has_only_repeats = self.batch_share.is_from_repeats(data)
             sum_gradient = self._sum_gradient_of_this_call(counts=partners[self.rank] == self.rank)
             gathered = gather_values(self.transport, self.device, data, partners, has_only_repeats, sum_gradient)
         self._trains_through_gather |= gathered.requires_grad

@@ -7,9 +7,12 @@ batch of an epoch may not divide evenly, so a set-up loader says here what this 
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fabric._core import tree
 
 
 class BatchShare:
@@ -21,6 +24,8 @@ class BatchShare:
 
         It is 0 for a batch that holds only repeats, and so must count for nothing.
         """
+        self.is_latest_batch = True
+        """False once another pass, such as a validation, has come after the batch that `value` is for."""
         self.check_backward: Callable[[bool], None] | None = None
         """Set while the loop holds batches whose shares differ. Told whether a backward has `weight=`; may raise."""
         self.is_in_loss = False
@@ -40,6 +45,12 @@ class BatchShare:
             for listener in self._listeners:
                 if (method := listener()) is not None:
                     method()
+
+    def is_from_repeats(self, data: Any) -> bool:
+        """Whether `data` was computed from a batch of repeats, and is not the result of a validation since then."""
+        if self.value != 0:
+            return False
+        return self.is_latest_batch or any(getattr(leaf, "requires_grad", False) for _, leaf in tree.leaves(data))
 
     def sum_gradient(self, gradient: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
         """The backward pass of a collective: the sum of the ranks' gradients, each weighted as that rank's loss is.

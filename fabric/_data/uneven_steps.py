@@ -55,10 +55,12 @@ class BatchWeights:
         if self.passes != [run]:
             others = [other for other in self.passes if other is not run]
             self.passes = [other for other in others if other.is_open or other.is_in_step_with(run)] + [run]
+        self.comm.batch_share.is_latest_batch = True
         self._set_share()
 
     def remove(self, run: "WeightedPass") -> None:
-        """Note that the loop is done with the batches of `run`."""
+        """Note that the loop will not train on the batches of `run`, or no more."""
+        self.comm.batch_share.is_latest_batch = False
         if run in self.passes:
             self.passes.remove(run)
             self._set_share()

@@ -102,6 +102,19 @@ def test_an_evaluation_sees_each_sample_once_or_is_refused(fabric):
 
 
 @on_ranks(["ddp3"])
+def test_a_validation_in_a_step_with_repeats_gathers_all_its_samples(fabric):
+    (model, optimizer), _ = models(fabric)
+    held_out = fabric.setup_dataloader(DataLoader(range(5), 2))
+    for batch in loader_of(fabric, 4, 1):
+        trained_on = fabric.gather(batch)
+        with torch.no_grad():
+            seen = [(own, fabric.gather(own)) for own in held_out]
+        assert seen[0][1].tolist() == fabric.gather(seen[0][0]).tolist() == list(range(5))
+        train(model, optimizer, [batch], fabric.backward)
+    assert len(trained_on) == 1
+
+
+@on_ranks(["ddp3"])
 def test_a_share_belongs_to_its_batch_alone(fabric):
     ours, plain = models(fabric)
     held_out = loader_of(fabric, 4, 2)
