@@ -95,20 +95,24 @@ class WeightedPass:
         self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or weights.training.is_expected())
         self._was_trained_on = resumes and use.was_trained_on
         self._resumes = resumes
-        self._has_yielded = False
+        self._had_gradients = False
+        """True once it has yielded a batch with gradients enabled."""
+        self._batches = 0
         self._reads_ahead = False
         """True once it has yielded two batches with no backward pass between them."""
+        self._prefetches = False
+        """True if the first backward pass came after exactly two batches. A loop that skips batches rarely does so."""
         # These three are counts at the time of its last batch.
         self._backwards = self._padding_reads = 0
         self._calls: dict[str, int] = {}
 
     def is_trained_on(self) -> bool:
         """Whether a backward pass has followed one of its batches."""
-        return self._was_trained_on or (self._has_yielded and self._backwards != self._engine.backwards)
+        return self._was_trained_on or (self._batches > 0 and self._backwards != self._engine.backwards)
 
     def is_evaluation(self) -> bool:
         """Whether the loop only evaluates. Before its first batch, this is a guess."""
-        trains = self.is_trained_on() if self._has_yielded else self._expects_training
+        trains = self.is_trained_on() if self._batches else self._expects_training
         return not (trains and torch.is_grad_enabled())
 
     def is_in_step_with(self, other: "WeightedPass") -> bool:
@@ -128,7 +132,7 @@ class WeightedPass:
                     if step.padding:
                         continue
                     has_repeats = False
-                is_guess = not self._has_yielded and not self._was_trained_on
+                is_guess = not self._batches and not self._was_trained_on
                 self._record_batch(step)
                 yield item
                 if step is not None and has_repeats and is_guess and not (self.is_trained_on() or self._read_padding()):
@@ -141,32 +145,35 @@ class WeightedPass:
                 self._weights.remove(self)
 
     def _read_padding(self) -> bool:
-        return self._has_yielded and self._padding_reads != self.use.padding_reads
+        return self._batches > 0 and self._padding_reads != self.use.padding_reads
 
     def _takes_repeats(self, step: UnevenStep) -> bool:
         """Whether the ranks with no sample get their repeat. If not, they end a step early."""
         if not self.is_evaluation() or self._read_padding():
             return True
-        if not self._has_yielded:  # `follow` then checks what the loop did with them
+        if not self._batches:  # `follow` then checks what the loop did with them
             return self._needs_all_ranks or self._resumes
-        if self._needs_all_ranks or self._calls != self._weights.comm.watchdog.call_numbers():
+        is_training_iterator = self._had_gradients and self.is_trained_on()  # its ranks would stay a step apart
+        if self._needs_all_ranks or is_training_iterator or self._calls != self._weights.comm.watchdog.call_numbers():
             raise _repeats_would_count(step)
         return False
 
     def _record_batch(self, step: UnevenStep | None) -> None:
         backwards = self._engine.backwards
-        if self._has_yielded and backwards == self._backwards:
+        if self._batches and backwards == self._backwards:
             self._reads_ahead = True
-        elif self._has_yielded:
+        elif self._batches:
+            self._prefetches |= self._reads_ahead and self._batches == 2
             self._was_trained_on = self.use.was_trained_on = True
             self.in_hand = set()
-        self._has_yielded = True
+        self._batches += 1
         self._backwards, self._padding_reads = backwards, self.use.padding_reads
         if self._reads_ahead or not self._was_trained_on:
             self._calls = self._weights.comm.watchdog.call_numbers()
         if not torch.is_grad_enabled():
             self._weights.remove(self)
             return
+        self._had_gradients = True
         if len(self.in_hand) < 2 or (step is not None and step.has_repeats):  # two are enough for a refusal
             self.in_hand.add(_shares(step))
         self._weights.add_batch(self)
@@ -175,10 +182,12 @@ class WeightedPass:
         """Whether a loop that reads ahead may still hold an uneven batch, now that the pass is exhausted."""
         if not self._reads_ahead or self.in_hand <= {None} or self not in self._weights.passes:
             return False
-        if not self.is_trained_on():  # `list(loader)`, unless it is an evaluation in the middle of another loop
-            return self._expects_training and self._weights.passes == [self]
+        if not self.is_trained_on():  # `list(loader)`, unless it is an evaluation
+            return self._engine.has_model_in_training() and self._weights.passes == [self]
         if self._backwards != self._engine.backwards:  # that backward pass may have been for an earlier batch
             self.in_hand.add(None)
+            if self._prefetches:  # the uneven batch is still in hand when the next pass yields its first
+                self._backwards = self._engine.backwards
             self._weights.add_batch(self)
         return True
 
@@ -199,7 +208,7 @@ def _refuse_backward(in_hand: set[Shares], is_weighted: bool) -> None:
         "The loop holds several batches, and one of them is divided unequally among the ranks, so this backward pass "
         "cannot be weighted: fabric does not know which batch it is for. Train on each batch before you take another, "
         f"{weights}or give the loaders drop_last=True. With exact=False at set-up, all ranks count alike, repeats "
-        "included."
+        "included. A loop that only reads a loader belongs under torch.no_grad()."
     )
 
 
@@ -208,5 +217,6 @@ def _repeats_would_count(step: UnevenStep) -> UsageError:
         f"The loader's last step has samples for only {len(step.sizes) - step.sizes.count(0)} of {len(step.sizes)} "
         "ranks. The others get a repeat, to stay in step with them, and this loop would count it twice. Drop it in "
         "every step with rows[: len(rows) - loader.padding]. Or, if nothing in the loop needs all ranks, set the "
-        "loader up with exact=True and gather after the loop."
+        "loader up with exact=True and gather after the loop. If the batch size is above 1, torch.no_grad() around "
+        "the whole loop may be enough."
     )

@@ -43,6 +43,11 @@ def assert_same(fabric, ours, plain):
     torch.testing.assert_close(dict(weights), dict(plain[0].state_dict()), check_device=False)
 
 
+def forever(loader):
+    while True:
+        yield from loader
+
+
 def loader_of(fabric, count, size, workers=0, **options):
     return fabric.setup_dataloader(DataLoader(data(count), size, num_workers=workers), **options)
 
@@ -149,6 +154,26 @@ def test_a_share_belongs_to_its_batch_alone(fabric):
 
 
 @on_ranks(["ddp3"])
+def test_a_validation_before_training_weights_no_later_batch(fabric):
+    ours, plain = models(fabric)
+    ours[0].eval()
+    list(loader_of(fabric, 11, 2))
+    ours[0].train()
+    train(*ours, [data(3)[fabric.global_rank :: 3].to(fabric.device)], fabric.backward)
+    train(*plain, [data(3)])
+    assert_same(fabric, ours, plain)
+
+
+@on_ranks(["ddp3"])
+def test_no_rank_ends_the_training_iterator_early(fabric):
+    ours, _ = models(fabric)
+    batches = forever(loader_of(fabric, 7, 1))
+    train(*ours, [next(batches)], fabric.backward)
+    with torch.no_grad(), pytest.raises(UsageError, match="loader.padding"):
+        next(batches), next(batches)
+
+
+@on_ranks(["ddp3"])
 def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
     ours, plain = models(fabric)
     model, optimizer = ours
@@ -179,6 +204,7 @@ def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
     for batches in [
         lambda: itertools.chain.from_iterable(windows(loader_of(fabric, 22, 2))),
         lambda: ahead(loader_of(fabric, 22, 2)),
+        lambda: itertools.islice(ahead(forever(loader_of(fabric, 22, 2))), 6),
         lambda: list(loader_of(fabric, 22, 2)),
         lambda: map(torch.cat, zip(loader_of(fabric, 16, 2), loader_of(fabric, 24, 2), strict=False)),
     ]:
