@@ -187,22 +187,13 @@ class IndexedSource(Source):
                 f"needs a set_epoch method. To skip the rest of this epoch, call loader.set_epoch({order.epoch + 1})."
             )
 
-        if position and saved.get("moves_samples"):
-            state["moves_samples"] = True
-
-        def moves_samples() -> bool:
-            # Workers ask ahead of the loop, so a save may come between this choice and the steps that it changes.
-            if is_evaluation():
-                state["moves_samples"] = True
-            return "moves_samples" in state
-
         head = first_chunk[: self.ranks]
         if self._has_custom_batches:
-            rank_batches = self._sharder.batches(skip_batches(items, position), head, position, moves_samples)
+            rank_batches = self._sharder.batches(skip_batches(items, position), head, position, is_evaluation)
         else:
             remaining = itertools.islice(items, position, None)
             rank_batches = self._sharder.samples(
-                remaining, head, position, *self._batch_size_and_drop_last(), moves_samples
+                remaining, head, position, *self._batch_size_and_drop_last(), is_evaluation
             )
         return self._fetch(rank_batches, chunks, order, position), state.copy
 

@@ -32,7 +32,7 @@ InStep = Callable[[Iterable[Any]], Iterator[Any]]
 
 _STATE_KEYS = {"epoch", "position", "seed", "index", "world_size"}
 # The source's copy of the loader has values of its own for these, so they are read from the user's loader.
-_REPLACED_ATTRIBUTES = ("batch_sampler", "generator", "worker_init_fn", "persistent_workers")
+_REPLACED_ATTRIBUTES = ("batch_sampler", "generator", "worker_init_fn")
 
 
 class FabricLoader:
@@ -206,8 +206,6 @@ class FabricLoader:
         source = self._source
         state = self._passes.state_dict()
         state.update(seed=source.seed, index=source.index, world_size=source.ranks)
-        if self._weights is not None and self._weights.was_trained_on(self._use):
-            state["was_trained_on"] = True
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -225,7 +223,7 @@ class FabricLoader:
             source.seed, source.index = state["seed"], state["index"]
         if not self._passes.was_used:
             self._number.exchange(source.index)
-        self._use.was_trained_on = state.get("was_trained_on", False)
+        self._use.was_trained_on = True
         self._follow_dataset_epochs()
         self._passes.load_state_dict(state)
 

@@ -159,7 +159,7 @@ class PassTracker:
             return False
         if self._has_side_passes and (run.start.position > 0 or run.batches > 1):
             return True
-        return run.steps.any() or (run.batches > 1 and not self._training.has_optimizer())
+        return run.steps.any() or (run.batches > 1 and not self._training.engine.has_optimizer())
 
     def _begin_companion(self, loop: Pass) -> Pass:
         """Begin a side pass whose iterator existed before `loop` began. Its position is saved with that of `loop`."""

@@ -20,6 +20,14 @@ Reading = tuple[Generator[Item, None, None], Callable[[], dict[str, Any]]]
 """The items of a pass, and a function that returns the state needed to continue after the last item read."""
 
 
+def copy_loader(loader: DataLoader[Any], **changes: Any) -> Any:
+    """The same loader, without its workers. No constructor is called, so a subclass keeps its arguments."""
+    duplicate = object.__new__(type(loader))
+    vars(duplicate).update(vars(loader), **changes)
+    torch_private.forget_persistent_workers(duplicate)
+    return duplicate
+
+
 class Source(ABC):
     """Reads this rank's batches, in any order and from any position. Several readings may be open at once."""
 
@@ -38,11 +46,8 @@ class Source(ABC):
         self.ranks = ranks
         self.seed = seed
         self.index = index
-        # The copy is made without the constructor, so a subclass keeps its arguments and its own __iter__.
-        self.loader: Any = object.__new__(type(loader))
         # With a generator of its own, starting a pass draws nothing from the loop's random state.
-        vars(self.loader).update(vars(loader), generator=torch.Generator())
-        torch_private.forget_persistent_workers(self.loader)
+        self.loader = copy_loader(loader, generator=torch.Generator())
         self._datasets_with_epoch = [part for part in nested_objects(loader.dataset) if has_set_epoch(part)]
         self.dataset_epoch: int | None = None
         """The epoch that the data sets were last given."""

@@ -30,9 +30,9 @@ from fabric._data.batch_sharder import UnevenStep
 from fabric._data.cursor import Order
 from fabric._data.default_device import cpu_as_default_device
 from fabric._data.digests import Field, are_same_samples, fields
-from fabric._data.source import Item, Reading, Source
+from fabric._data.source import Item, Reading, Source, copy_loader
 from fabric._data.stream_check import StreamCheck
-from fabric._data.stream_workers import Counted, PersistentWorkers, StreamCollate, copy_loader
+from fabric._data.stream_workers import Counted, PersistentWorkers, StreamCollate
 from fabric.errors import CheckpointError
 
 _END = object()

@@ -57,14 +57,6 @@ class PersistentWorkers:
         self._start.shared[:] = [seed, epoch, epoch_seed]
 
 
-def copy_loader(loader: DataLoader[Any], **changes: Any) -> Any:
-    """The same loader, without the workers that it has."""
-    duplicate = object.__new__(type(loader))
-    vars(duplicate).update(vars(loader), **changes)
-    torch_private.forget_persistent_workers(duplicate)
-    return duplicate
-
-
 def _draw_from_each_generator() -> int:
     return derive(random.getrandbits(62), int(np.random.randint(2**31)), int(torch.randint(2**62, ())))
 

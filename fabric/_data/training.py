@@ -25,10 +25,6 @@ class Training:
         """The record of the pass to which an optimizer step would now belong."""
         self._was_resumed = False
 
-    def has_optimizer(self) -> bool:
-        """Whether an optimizer has been set up."""
-        return self.engine.has_optimizer()
-
     def note_resume(self) -> None:
         """Note that a checkpoint with an optimizer has been loaded."""
         self._was_resumed = True
@@ -40,7 +36,7 @@ class Training:
         """
         if self.engine.optimizer_steps or self._was_resumed:
             return self.engine.has_model_in_training()
-        return self.has_optimizer()
+        return self.engine.has_optimizer()
 
 
 class StepsTaken:

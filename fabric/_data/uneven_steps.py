@@ -32,6 +32,7 @@ class LoaderUse:
     """What loops have done with one loader."""
 
     was_trained_on: bool = False
+    """Also assumed of a loader that has been loaded from a checkpoint."""
     padding_reads: int = 0
 
 
@@ -45,10 +46,6 @@ class BatchWeights:
         self.passes: list[WeightedPass] = []
         """The passes whose last batch the loop may yet train on. The one that yielded last comes last."""
         self._data_rank = data_rank
-
-    def was_trained_on(self, use: LoaderUse) -> bool:
-        """Whether a backward pass has followed any batch of a loader."""
-        return use.was_trained_on or any(run.use is use and run.is_trained_on() for run in self.passes)
 
     def add_batch(self, run: "WeightedPass") -> None:
         """Note that `run` is about to yield a batch."""
@@ -93,7 +90,7 @@ class WeightedPass:
         self._engine = weights.training.engine
         self._needs_all_ranks = in_step or weights.forward_communicates
         self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or weights.training.is_expected())
-        self._was_trained_on = resumes and use.was_trained_on
+        self._was_trained_on = False
         self._resumes = resumes
         self._had_gradients = False
         """True once it has yielded a batch with gradients enabled."""
@@ -132,7 +129,7 @@ class WeightedPass:
                     if step.padding:
                         continue
                     has_repeats = False
-                is_guess = not self._batches and not self._was_trained_on
+                is_guess = not self._batches
                 self._record_batch(step)
                 yield item
                 if step is not None and has_repeats and is_guess and not (self.is_trained_on() or self._read_padding()):

@@ -219,8 +219,6 @@ def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
 @on_ranks(["ddp3"])
 def test_a_resumed_pass_is_cut_as_it_would_have_been(fabric, workers):
     (model, optimizer), _ = models(fabric)
-    train(model, optimizer, [data(2).to(fabric.device)], fabric.backward)
-    model.eval()  # so the loop looks like an evaluation to workers, which ask for all three steps at once
 
     def run(state=None):
         loader, steps = loader_of(fabric, 13, 2, workers), []
@@ -231,6 +229,7 @@ def test_a_resumed_pass_is_cut_as_it_would_have_been(fabric, workers):
             steps.append((batch.tolist(), loader.padding, loader.state_dict()))
         return steps
 
+    model.eval()  # as `from_pretrained` leaves a model
     straight = run()
     for stop in (1, 2):
         assert run(straight[stop - 1][2]) == straight[stop:]
