@@ -43,6 +43,11 @@ def assert_same(fabric, ours, plain):
     torch.testing.assert_close(dict(weights), dict(plain[0].state_dict()), check_device=False)
 
 
+def forever(loader):
+    while True:
+        yield from loader
+
+
 def loader_of(fabric, count, size, workers=0, **options):
     return fabric.setup_dataloader(DataLoader(data(count), size, num_workers=workers), **options)
 
@@ -102,6 +107,19 @@ def test_an_evaluation_sees_each_sample_once_or_is_refused(fabric):
 
 
 @on_ranks(["ddp3"])
+def test_a_validation_in_a_step_with_repeats_gathers_all_its_samples(fabric):
+    (model, optimizer), _ = models(fabric)
+    held_out = fabric.setup_dataloader(DataLoader(range(5), 2))
+    for batch in loader_of(fabric, 4, 1):
+        trained_on = fabric.gather(batch)
+        with torch.no_grad():
+            seen = [(own, fabric.gather(own)) for own in held_out]
+        assert seen[0][1].tolist() == fabric.gather(seen[0][0]).tolist() == list(range(5))
+        train(model, optimizer, [batch], fabric.backward)
+    assert len(trained_on) == 1
+
+
+@on_ranks(["ddp3"])
 def test_a_share_belongs_to_its_batch_alone(fabric):
     ours, plain = models(fabric)
     held_out = loader_of(fabric, 4, 2)
@@ -136,6 +154,26 @@ def test_a_share_belongs_to_its_batch_alone(fabric):
 
 
 @on_ranks(["ddp3"])
+def test_a_validation_before_training_weights_no_later_batch(fabric):
+    ours, plain = models(fabric)
+    ours[0].eval()
+    list(loader_of(fabric, 11, 2))
+    ours[0].train()
+    train(*ours, [data(3)[fabric.global_rank :: 3].to(fabric.device)], fabric.backward)
+    train(*plain, [data(3)])
+    assert_same(fabric, ours, plain)
+
+
+@on_ranks(["ddp3"])
+def test_no_rank_ends_the_training_iterator_early(fabric):
+    ours, _ = models(fabric)
+    batches = forever(loader_of(fabric, 7, 1))
+    train(*ours, [next(batches)], fabric.backward)
+    with torch.no_grad(), pytest.raises(UsageError, match="loader.padding"):
+        next(batches), next(batches)
+
+
+@on_ranks(["ddp3"])
 def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
     ours, plain = models(fabric)
     model, optimizer = ours
@@ -166,6 +204,7 @@ def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
     for batches in [
         lambda: itertools.chain.from_iterable(windows(loader_of(fabric, 22, 2))),
         lambda: ahead(loader_of(fabric, 22, 2)),
+        lambda: itertools.islice(ahead(forever(loader_of(fabric, 22, 2))), 6),
         lambda: list(loader_of(fabric, 22, 2)),
         lambda: map(torch.cat, zip(loader_of(fabric, 16, 2), loader_of(fabric, 24, 2), strict=False)),
     ]:
@@ -180,8 +219,6 @@ def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
 @on_ranks(["ddp3"])
 def test_a_resumed_pass_is_cut_as_it_would_have_been(fabric, workers):
     (model, optimizer), _ = models(fabric)
-    train(model, optimizer, [data(2).to(fabric.device)], fabric.backward)
-    model.eval()  # so the loop looks like an evaluation to workers, which ask for all three steps at once
 
     def run(state=None):
         loader, steps = loader_of(fabric, 13, 2, workers), []
@@ -192,6 +229,7 @@ def test_a_resumed_pass_is_cut_as_it_would_have_been(fabric, workers):
             steps.append((batch.tolist(), loader.padding, loader.state_dict()))
         return steps
 
+    model.eval()  # as `from_pretrained` leaves a model
     straight = run()
     for stop in (1, 2):
         assert run(straight[stop - 1][2]) == straight[stop:]
