@@ -25,13 +25,13 @@ _FORK_TAG = 0xFAB5
 """The highest 16 bits of a fork's seed."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class States:
-    """The states of both generators."""
+    """The states of both generators: as bytes to compare, and in the forms from which they are restored."""
 
     host: bytes
     device: bytes
-    """For comparing. It is restored from `device_state`, which is in the accelerator's own form."""
+    host_state: Tensor = field(compare=False)
     device_state: Any = field(compare=False)
 
     @property
@@ -42,15 +42,11 @@ class States:
     def with_count(self, count: int) -> "States":
         """States that give the same numbers, but other forks."""
         host = self.host[: _COUNT.start] + (count % 2**24).to_bytes(3, "little") + self.host[_COUNT.stop :]
-        return States(host, self.device, self.device_state)
+        return States(host, self.device, torch.frombuffer(bytearray(host), dtype=torch.uint8), self.device_state)
 
     def checksum(self) -> tuple[int, int]:
         """A short value that differs for other states."""
         return zlib.crc32(self.host), zlib.crc32(self.device)
-
-    def host_tensor(self) -> Tensor:
-        """The CPU generator's state, as torch takes it."""
-        return torch.frombuffer(bytearray(self.host), dtype=torch.uint8)
 
 
 class Fork(NamedTuple):
@@ -68,20 +64,22 @@ class Generators:
         self.accelerator, self._device = accelerator, device
         # Ranks that are threads draw different numbers from the CPU's generator already, and must not swap its state.
         self._stand_in = torch.Generator() if accelerator.ranks_are_threads else None
+        self._latest: dict[int, Fork] = {}
+        """By index. A program that draws nothing makes the same fork in every step, so it is only restored."""
 
     @property
     def host(self) -> torch.Generator:
-        """The CPU's generator."""
+        """The CPU's generator. It is looked up each time, so that the hooks of a copied model use it too."""
         return self._stand_in or torch.default_generator
 
     def get(self) -> States:
         """The present states."""
-        device_state = self.accelerator.random_state(self._device)
-        return States(_as_bytes(self.host.get_state()), _as_bytes(device_state), device_state)
+        host, device = self.host.get_state(), self.accelerator.random_state(self._device)
+        return States(_as_bytes(host), _as_bytes(device), host, device)
 
     def set(self, states: States) -> None:
         """Restore what `get` returned."""
-        self.host.set_state(states.host_tensor())
+        self.host.set_state(states.host_state)
         self.accelerator.set_random_state(self._device, states.device_state)
 
     def seed(self, seed: int) -> None:
@@ -99,9 +97,13 @@ class Generators:
 
     def fork(self, index: int) -> Fork:
         """Go over to numbers that differ for each index."""
-        outer = self.get()
-        self.seed_as_fork(outer.checksum(), index)
-        return Fork(outer, self.get(), self.host.initial_seed())
+        outer, fork = self.get(), self._latest.get(index)
+        if fork is not None and fork.outer == outer:
+            self.set(fork.first)
+        else:
+            self.seed_as_fork(outer.checksum(), index)
+            fork = self._latest[index] = Fork(outer, self.get(), self.host.initial_seed())
+        return fork
 
     def after(self, fork: Fork) -> States:
         """The states that joining would restore. A fork that has drawn nothing leaves no trace."""

@@ -58,7 +58,7 @@ class RankRandom:
         """`torch.initial_seed()`, as it is outside a loop."""
         if self._fork is None or not self.generators.are_forked() or self.generators.accelerator.ranks_are_threads:
             return torch.initial_seed()
-        return _seed_in(self._fork.outer.host_tensor())
+        return _seed_in(self._fork.outer.host_state)
 
     def compare_seeds(self) -> None:
         """Find out whether the program has seeded the data ranks differently. All ranks call this, at set-up."""
@@ -85,6 +85,10 @@ class RankRandom:
 
     def loop(self, batches: Iterator[T], loader: object) -> Iterator[T]:
         """`batches`, with this rank's own numbers from the first batch until the iterator is exhausted or deleted."""
+        # A loop often calls `iter(loader)` in `except StopIteration`. NumPy's calls would then leave that exception in
+        # the loader's generators, and its traceback would keep the loop's frame, and so this iterator, alive.
+        if isinstance(handled := sys.exc_info()[1], StopIteration):
+            handled.__traceback__ = None
         return self._forking(batches, _Loop(loader)) if self.is_needed else batches
 
     def _forking(self, batches: Iterator[T], loop: _Loop) -> Generator[T, None, None]:
@@ -100,8 +104,6 @@ class RankRandom:
         finally:
             if not is_finalizing():
                 self._end_loops([loop])
-                if isinstance(batches, Generator):
-                    batches.close()
 
     def _next_batch(self, loop: _Loop) -> None:
         """Each batch has a new fork, so a checkpoint needs only the shared states."""
@@ -119,7 +121,7 @@ class RankRandom:
     def _follow_loops(self) -> None:
         """Fork if a loop is under way, and join if none is."""
         if self._loops:
-            if self._fork is None and self._should_fork():
+            if self._fork is None and not self.generators.are_forked() and self._should_fork():
                 self._fork = self.generators.fork(self._mesh.data_rank)
         elif self._fork is not None and not self._shared_blocks:
             if self.generators.are_forked():  # or else the program has set a seed since the last batch, which stays
@@ -226,7 +228,7 @@ class RankRandom:
             raise UsageError("The random state cannot be saved inside fabric.shared_rng(). Save after the block.")
         accelerator, shared = self.generators.accelerator, self._shared_states()
         state = seeds.host_state() | {accelerator.name: shared.device_state}
-        state["thread" if accelerator.ranks_are_threads else "torch"] = shared.host_tensor()
+        state["thread" if accelerator.ranks_are_threads else "torch"] = shared.host_state
         if self.is_needed:
             state["seeded_apart"] = self._seeded_apart if self.initial_seed() == self._compared_seed else []
         if self._mesh.data_world_size < self._comm.size:

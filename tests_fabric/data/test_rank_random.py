@@ -1,7 +1,9 @@
 """Data ranks draw their own numbers in a loop and in a forward, and the same numbers everywhere else."""
 
+import gc
 import itertools
 import random
+import sys
 import threading
 
 import numpy as np
@@ -141,6 +143,28 @@ def test_loops(fabric):
     assert from_all(fabric) == expected
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="there, a generator holds the traceback itself")
+@on_ranks(["ddp2"])
+def test_a_loop_that_restarts_its_iterator_ends_when_its_function_returns(fabric):
+    def train():
+        batches = iter(loader)
+        for _ in range(len(loader) + 5):
+            try:
+                next(batches)
+            except StopIteration:
+                batches = iter(loader)
+                next(batches)
+
+    fabric.seed_everything(0)
+    loader = fabric.setup_dataloader(DataLoader(Augmented()))
+    gc.disable()
+    try:
+        train()
+        assert_agree(fabric, from_all(fabric))
+    finally:
+        gc.enable()
+
+
 @on_ranks(["ddp3", "cuda-ddp2"])
 def test_seeds_that_the_program_sets(fabric):
     def epoch():
@@ -257,6 +281,9 @@ def test_augmentations(fabric):
             (AugmentedStream(), {"split_stream": True}),
         ):
             drawn = read(dataset, workers, **options)
+            if "use_distributed_sampler" in options:  # ranks that read for themselves begin a pass alike
+                assert_agree(fabric, drawn[:3])
+                drawn = drawn[3:]
             assert drawn
             assert_differ(fabric, drawn)
 
