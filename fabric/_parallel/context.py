@@ -19,13 +19,13 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from fabric._comm.communicator import Communicator
-from fabric._core import seeds, shards, torch_private, tree
+from fabric._core import shards, torch_private, tree
 from fabric._core.optional import is_transformers_model
 from fabric._parallel import context_transformers
 from fabric._parallel.attention import SplitAttention
 from fabric._parallel.context_check import PositionCheck, guesses_at_sequence_dim
-from fabric.accelerators import Accelerator
+from fabric._parallel.generators import Generators
+from fabric._parallel.mesh import Mesh
 from fabric.errors import ConfigError, UsageError
 
 T = TypeVar("T")
@@ -54,10 +54,11 @@ class _Checks:
 class ContextParallel(TorchFunctionMode):
     """The context group of this rank."""
 
-    def __init__(self, comm: Communicator, job_comm: Communicator, accelerator: Accelerator) -> None:
+    def __init__(self, mesh: Mesh, generators: Generators) -> None:
         super().__init__()
-        self._comm, self._job_comm, self._accelerator = comm, job_comm, accelerator
-        self._attention = SplitAttention(comm)
+        self._comm, self._job_comm, self._generators = mesh.comm_along(["context"]), mesh.comm, generators
+        self._loss_index = mesh.loss_index_of(mesh.comm.rank)
+        self._attention = SplitAttention(self._comm)
         self.is_open = False
         self._exchanges_before_block = 0
         self._exchanges_before_forward: list[int] = []
@@ -82,10 +83,12 @@ class ContextParallel(TorchFunctionMode):
         self.is_open, self._exchanges_before_block = True, self._attention.exchanges
         self._dim, self._parts = dim, [leaf for _, leaf in tree.leaves(own) if isinstance(leaf, Tensor)]
         self._blocks_opened += 1
+        fork = self._generators.fork(self._loss_index)  # or dropout would repeat along the sequence
         try:
-            with self._own_random_numbers(), self:
+            with self:
                 yield own
         finally:
+            self._generators.join(fork)
             self.is_open, self._parts = False, []
             self._exchanges_before_forward.clear()
 
@@ -109,20 +112,6 @@ class ContextParallel(TorchFunctionMode):
                 f"Pad the batch to a multiple of {self._comm.size}, with labels that the loss ignores."
             )
         return length
-
-    @contextmanager
-    def _own_random_numbers(self) -> Iterator[None]:
-        """Outside the block the group draws the same numbers. Inside, dropout must not repeat along the sequence."""
-        accelerator, device = self._accelerator, self._comm.device
-        seed = seeds.derive(int(torch.randint(2**62, (), device="cpu")), self._comm.rank)
-        on_host, on_device = torch.get_rng_state(), accelerator.random_state(device)
-        torch.default_generator.manual_seed(seed)
-        accelerator.seed(device, seed)
-        try:
-            yield
-        finally:
-            torch.set_rng_state(on_host)
-            accelerator.set_random_state(device, on_device)
 
     # torch's functions
 
@@ -204,7 +193,7 @@ class ContextParallel(TorchFunctionMode):
             return
         self._check = PositionCheck(model, (args, kwargs), self._attention.part_length, self._job_comm)
         try:
-            self._check.run(guesses_at_sequence_dim(self._parts, self._dim), self._accelerator)
+            self._check.run(guesses_at_sequence_dim(self._parts, self._dim), self._generators)
         finally:
             self._check = None
         checks.has_passed = True

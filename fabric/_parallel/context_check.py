@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from fabric._comm.communicator import Communicator
 from fabric._core import seeds, shards, torch_private, tree
 from fabric._core.optional import is_instance
-from fabric.accelerators import Accelerator
+from fabric._parallel.generators import Generators
 from fabric.errors import UsageError
 
 _POSITIONS_COMPARED = 32
@@ -57,9 +57,9 @@ class PositionCheck:
         self._order = self._reversed // 2
         self._record = _Record(self._compared, {}, [])
 
-    def run(self, guesses: list[SequenceDim], accelerator: Accelerator) -> None:
+    def run(self, guesses: list[SequenceDim], generators: Generators) -> None:
         """Raise unless the model passes under one of these guesses at which of its arguments hold positions."""
-        with _without_trace(accelerator, self._comm.device):
+        with _without_trace(generators):
             expected = self._forward(lambda _: None, self._order, self._order[self._compared])
             if not self._on_any_rank(any(place != _OUTPUT for place in expected.values)):
                 return  # it has no attention to split, for which the real forward is refused
@@ -148,20 +148,14 @@ def guesses_at_sequence_dim(parts: list[Tensor], dim: int) -> list[SequenceDim]:
     def kind(tensor: Tensor) -> tuple[torch.Size, bool]:
         return tensor.shape, tensor.is_floating_point()
 
-    def at_dim(tensor: Tensor) -> int | None:
-        return dim if -tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] == length else None
-
     def at_dim_or_last(tensor: Tensor) -> int | None:
         dims = [number for number, size in enumerate(tensor.shape) if size == length]
-        return dim if at_dim(tensor) is not None else max(dims, default=None)
+        return dim if (dim if dim >= 0 else dim + tensor.dim()) in dims else max(dims, default=None)
 
     def shaped_like_a_part(tensor: Tensor) -> int | None:
         return dim if kind(tensor) in map(kind, parts) else None
 
-    def first(tensor: Tensor) -> int | None:
-        return tensor.shape.index(length) if length in tensor.shape else None
-
-    return [at_dim_or_last, at_dim, shaped_like_a_part, first]
+    return [at_dim_or_last, shaped_like_a_part]
 
 
 def _first_difference(expected: _Record, found: _Record, repeated: _Record) -> str | None:
@@ -220,15 +214,15 @@ def _copy_of(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 @contextmanager
-def _without_trace(accelerator: Accelerator, device: torch.device) -> Iterator[None]:
-    on_host, on_device = seeds.host_state(), accelerator.random_state(device)
+def _without_trace(generators: Generators) -> Iterator[None]:
+    on_host, torchs = seeds.host_state(), generators.get()
     try:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real forward gives those that apply to it
             yield
     finally:
         seeds.set_host_state(on_host)
-        accelerator.set_random_state(device, on_device)
+        generators.set(torchs)
         torch.clear_autocast_cache()  # the real forward would get these casts of the weights, which have no gradient
 
 

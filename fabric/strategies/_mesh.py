@@ -105,7 +105,7 @@ class MeshStrategy(FSDPStrategy):
             return None
         from fabric._parallel.context import ContextParallel  # it imports the compiler, which is slow
 
-        return ContextParallel(self.mesh.comm_along(["context"]), self.comm, self.accelerator)
+        return ContextParallel(self.mesh, self.rank_random.generators)
 
     @override
     def context_parallel(self, data: T, dim: int) -> AbstractContextManager[T]:

@@ -121,6 +121,22 @@ def test_context_partners_and_data_ranks_all_have_other_masks():
     assert len({mask for masks in ranks for mask in masks}) == 8
 
 
+def _step_inside_the_block(fabric):
+    fabric.seed_everything(fabric.data_rank)
+    model = nn.Linear(1, 1)
+    _, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters()))
+    drawn = []
+    for _ in fabric.setup_dataloader(DataLoader(range(4))):
+        drawn.append(torch.rand(()).item())
+        with fabric.context_parallel(torch.ones(1, 2, device=fabric.device)):
+            optimizer.step()
+    return tuple(drawn)
+
+
+def test_context_partners_still_agree_after_a_step_inside_the_block():
+    assert len(set(mesh_job("shard=2,context=2").run(_step_inside_the_block))) == 2
+
+
 def _bart_with_layer_drop(fabric, transformers_config):
     import transformers
 

@@ -62,9 +62,8 @@ def _check(input: Tensor, running_mean: Tensor | None, weight: Tensor | None) ->
 
 def _update(running: Tensor, value: Tensor, momentum: float | Tensor) -> None:
     if not torch.compiler.is_compiling():
-        running = (
-            running.data
-        )  # as in torch, autograd does not see this, since a forward in eval mode may have saved it
+        # As in torch, autograd must not see this change, since a forward in eval mode may have saved the tensor.
+        running = running.data
     running.copy_(running.to(value.dtype).lerp(value, momentum))
 
 
