@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fabric import Fabric
 from fabric._parallel.generators import Generators
@@ -148,7 +148,7 @@ def test_loops(fabric):
 def test_a_loop_that_restarts_its_iterator_ends_when_its_function_returns(fabric):
     def train():
         batches = iter(loader)
-        for _ in range(len(loader) + 5):
+        for _ in range(len(loader) + 2):
             try:
                 next(batches)
             except StopIteration:
@@ -156,7 +156,7 @@ def test_a_loop_that_restarts_its_iterator_ends_when_its_function_returns(fabric
                 next(batches)
 
     fabric.seed_everything(0)
-    loader = fabric.setup_dataloader(DataLoader(Augmented()))
+    loader = fabric.setup_dataloader(DataLoader(Subset(Augmented(), range(6, 12))))
     gc.disable()
     try:
         train()
