@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint import plain_data, tensors
+from fabric._checkpoint import plain_data, tensors, zero_shards
 from fabric._checkpoint.averaging import average_over_ranks
 from fabric._checkpoint.omissions import Omissions
 from fabric._checkpoint.version import KEY, VERSION
@@ -32,6 +32,7 @@ from fabric._step.module import FabricModule, original
 from fabric._step.optimizer import find_record
 from fabric._step.registry import OptimizerRecord
 from fabric.errors import ConfigError, MismatchError, UsageError
+from fabric.strategies import ZeROStrategy
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
 
@@ -100,6 +101,8 @@ class Capture:
         if self._errors:
             raise self._errors[0]
         self._check_same_steps()
+        if isinstance(self._strategy, ZeROStrategy):
+            zero_shards.merge(saved, self._strategy.comm)
         if self._optimizers:
             saved[KEY] = self._training_state()
         if self._strategy.shards_model:
@@ -174,7 +177,7 @@ class Capture:
             return self._with_plain_shards(optimizer.state_dict())
         self._records.append(record)
         self._optimizers[optimizer_name(path)] = progress.capture(self._engine, record)
-        return self._averaged(self._with_plain_shards(record.step.state_dict()))
+        return self._averaged(self._with_plain_shards(record.optimizer.state_dict()))
 
     def _with_plain_shards(self, state_dict: Any) -> Any:
         if self._strategy.shards_model:

@@ -20,7 +20,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -198,8 +198,7 @@ class Checkpointer:
         # A NaN gradient norm that has not been reported yet must stop the save, or it would replace a good checkpoint.
         self._comm.run_or_raise_all(lambda: self._engine.late_checks.check(wait=True))
         capture = Capture(self._engine, self._loaders)
-        with self._optimizers_in_call("save"):
-            return capture, capture.run(state, filter)
+        return capture, capture.run(state, filter)
 
     def _trained_but_omitted(self, state: Mapping[str, Any], omissions: Omissions) -> list[tree.Path]:
         """A resume accepts what the filter has left out, so this is the moment to find that it could not be exact."""
@@ -382,7 +381,7 @@ class Checkpointer:
             read = partial(reading.read, place, read_file, self._comm.rank, self._comm.size, weights_only)
         else:
             check, read = files.verify, partial(files.open, weights_only, verify)
-        with wrap_errors("loaded", place), self._optimizers_in_call("load"):
+        with wrap_errors("loaded", place):
             identity = _on_rank_zero(self._comm, lambda: reading.identity(place) if files is None else None)
             if verify:
                 on_all_ranks(lambda: check(self._comm.rank, self._comm.size))
@@ -408,18 +407,6 @@ class Checkpointer:
 
     def _set_up_optimizers(self) -> list[Optimizer]:
         return [record.optimizer for record in self._engine.registry.optimizers]
-
-    @contextlib.contextmanager
-    def _optimizers_in_call(self, call: Literal["save", "load"]) -> Iterator[None]:
-        """Tell all set-up optimizers, since an object of the state may ask any of them for its state dict."""
-        steps = [record.step for record in self._engine.registry.optimizers]
-        for step in steps:
-            step.checkpoint_call = call
-        try:
-            yield
-        finally:
-            for step in steps:
-                step.checkpoint_call = None
 
     def _from_rank_zero(self, work: Callable[[], Any]) -> Any:
         return self._comm.broadcast(_on_rank_zero(self._comm, work))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,8 +59,6 @@ class OptimizerStep:
         """Where its parameters are among the set-up modules."""
         self.names: GroupNames | None = None
         """The names on which the ranks have last agreed. See `parameter_order`."""
-        self.checkpoint_call: Literal["save", "load"] | None = None
-        """Which call of the checkpointer is under way, if all ranks are in one."""
 
     def on_parameters_matched(self, were_reordered: bool) -> None:
         """Called on all ranks once they agree on the parameters. `were_reordered` is true if any had to sort them."""
@@ -90,10 +88,6 @@ class OptimizerStep:
 
     def after_update_outside_step(self, method: str, used_gradients: bool) -> None:
         """Called once a method of the optimizer other than `step` has changed parameters."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """The optimizer's state as one process would have it, complete on rank 0. All ranks call this."""
-        return self.optimizer.state_dict()
 
     def extra_state(self) -> tuple[Any, Any]:
         """What else an exact resume needs: a part that all ranks have in common, and this rank's own."""

@@ -96,17 +96,9 @@ class ZeROStep(OptimizerStep):
 
     @override
     def on_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Only all ranks together can give the whole state. Any other caller gets this rank's shard."""
-        return self._gathered(state_dict) if self.checkpoint_call == "save" else state_dict
-
-    def _gathered(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """All ranks' state, on rank 0."""
-        parameters = parameters_of(self.optimizer)
-        foreign = {index for index, parameter in enumerate(parameters) if not self.owns(parameter)}
-        own = {key: state for key, state in saved["state"].items() if key not in foreign}
-        merged = {key: state for part in self._comm.gather_object(own) for key, state in part.items()}
-        in_order = {index: merged[index] for index in range(len(parameters)) if index in merged}
-        return {**saved, "state": in_order | merged}
+        """This rank's shard. A save merges those of all ranks."""
+        foreign = {index for index, parameter in enumerate(parameters_of(self.optimizer)) if not self.owns(parameter)}
+        return {**state_dict, "state": {key: state for key, state in state_dict["state"].items() if key not in foreign}}
 
     @override
     def check_is_whole(self, state_dict: Any) -> None:

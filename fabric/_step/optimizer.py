@@ -125,8 +125,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
         return record.step.on_state_dict(own["state_dict"](*args, **kwargs))
 
     def load_state_dict(*args: Any, **kwargs: Any) -> Any:
-        if record.step.checkpoint_call is None:  # the checkpointer checks for itself, and passes only a shard
-            record.step.check_is_whole(args[0] if args else kwargs.get("state_dict"))
+        record.step.check_is_whole(args[0] if args else kwargs.get("state_dict"))
         # torch casts state to its parameter's dtype, so it must be shown fp32 ones.
         in_fp16 = [p for p in parameters_of(optimizer) if p.dtype == torch.float16 and engine.loss_scale]
         with standing_in(optimizer, {p: torch.empty(0, dtype=torch.float32, device=p.device) for p in in_fp16}):

@@ -73,10 +73,9 @@ def loss_of(model, tokens, targets):
 
 
 def optimizer_state(optimizer):
-    """This rank's part of it, which under ZeRO a set-up optimizer's own method refuses to give."""
     return {
         index: {name: whole(value) for name, value in state.items()}
-        for index, state in torch.optim.Optimizer.state_dict(optimizer)["state"].items()
+        for index, state in optimizer.state_dict()["state"].items()
     }
 
 

@@ -11,7 +11,7 @@ from fabric._parallel.zero_optimizers import is_per_parameter
 from fabric.errors import CheckpointError, ConfigError
 from fabric.strategies import ZeROStrategy
 from tests_fabric.helpers.comparing import assert_as_plain, fit, mlp, set_up
-from tests_fabric.helpers.harness import Job, on_ranks
+from tests_fabric.helpers.harness import Job, assert_same, on_ranks
 from tests_fabric.loops.optimizers import Lookahead
 
 
@@ -95,9 +95,10 @@ def test_a_save_has_all_the_state_and_another_ranks_shard_is_refused(fabric, tmp
     fit(fabric, model, optimizer)
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
-    fabric.save(tmp_path / "a", {"holder": Holder(optimizer)})
+    fabric.save(tmp_path / "a", {"holder": Holder(optimizer), "by hand": [optimizer.state_dict()]})
     whole = torch.load(tmp_path / "a")["holder"]
     assert list(whole["state"]) == list(range(6))
+    assert_same(torch.load(tmp_path / "a")["by hand"][0]["state"], whole["state"])
     fabric.load(tmp_path / "a", {"holder": Holder(optimizer)})
     optimizer.load_state_dict(whole)
 
