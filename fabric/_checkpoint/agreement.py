@@ -1,24 +1,21 @@
 """Checking at a save that the ranks still train one model: with equal hyperparameters, and on equal replicas."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
+from fabric._checkpoint.capture import Capture
 from fabric._checkpoint.divergence import diverged_tensors
 from fabric._checkpoint.restore_optimizer import KERNEL_OPTIONS
 from fabric._core import shards
 from fabric._step.engine import GradientEngine
-from fabric._step.optimizer import find_record
 from fabric._step.registry import OptimizerRecord
 from fabric.strategies import Strategy
 
 
-def disagreement(
-    engine: GradientEngine, parameters: Mapping[str, Tensor], optimizers: Iterable[Optimizer]
-) -> str | None:
+def disagreement(engine: GradientEngine, capture: Capture) -> str | None:
     """The message of an error, if the ranks differ in what is being saved. All ranks call this, and get the same one.
 
     Only what was set up is compared. Nothing keeps any other module equal, so it may differ by design.
@@ -26,12 +23,11 @@ def disagreement(
     strategy, registry = engine.strategy, engine.registry
     if strategy.comm.size == 1:
         return None
-    in_state, saved = list(map(find_record, optimizers)), set(parameters.values())
-    records = [one for one in registry.optimizers if one in in_state or not saved.isdisjoint(one.parameters)]
-    if message := _differing_hyperparameter(records, strategy):  # first, since it makes replicas diverge too
+    # This comes first, since it makes replicas diverge too.
+    if message := _differing_hyperparameter(capture.affected_optimizers(), strategy):
         return message
     set_up = {parameter for grad_sync in registry.grad_syncs for parameter in grad_sync.parameters}
-    names = diverged_tensors({name: p for name, p in parameters.items() if p in set_up}, strategy)
+    names = diverged_tensors({name: p for name, p in capture.parameters.items() if p in set_up}, strategy)
     if not names:
         return None
     shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -109,7 +109,7 @@ class Capture:
             saved = tensors.map_once(shards.reduce_partial, saved)
         return saved
 
-    def _affected_optimizers(self) -> list[OptimizerRecord]:
+    def affected_optimizers(self) -> list[OptimizerRecord]:
         """The set-up optimizers that are in the state, or that step its parameters."""
         saved = set(self.parameters.values())
         records = self._engine.registry.optimizers
@@ -117,7 +117,7 @@ class Capture:
 
     def _check_same_steps(self) -> None:
         """An interrupt that nothing has held may have come before the step on one rank, and after it on another."""
-        records = self._affected_optimizers() if self._strategy.shards_model else self._records
+        records = self.affected_optimizers() if self._strategy.shards_model else self._records
         steps: dict[int, int] = {}  # a dropped optimizer may have been collected on some ranks only
         for theirs in self._strategy.comm.distinct_objects({record.number: record.steps for record in records}):
             for number, count in theirs.items():
@@ -128,7 +128,7 @@ class Capture:
                     )
 
     def _check_steps_are_complete(self) -> None:
-        for record in self._affected_optimizers():
+        for record in self.affected_optimizers():
             if record.is_half_stepped:
                 raise UsageError(
                     f"An interrupt has ended {type(record.optimizer).__name__}.step() half-way, so only some weights "

@@ -11,7 +11,7 @@ A save has four stages:
 
 A load verifies the checksums, opens the checkpoint (`reading`), and hands its tree to `restore`.
 
-A save that has to be refused is still written, where it harms no good checkpoint, and only then raises.
+A save that has to be refused is first written where it harms no good checkpoint, which is usually NAME.refused.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ from fabric.errors import (
 )
 
 _RESUME_TRIES = 10
-_DIVERGED = "diverged"
+_REFUSED = "refused"
 
 
 class _FolderChangedError(Exception):
@@ -88,11 +88,8 @@ class Checkpointer:
         self._loaders = loaders
         self._comm = engine.strategy.comm
         self._background = Background(engine.strategy.accelerator.pins_memory)
-        self._loaded_paths: set[str] = set()
-        self._loaded_from: dict[str, set[str]] = {}
-        """On rank 0, for each folder that this run has loaded from, the numbered checkpoints that it had then."""
-        self._saved_steps: dict[str, int] = {}
-        """For each folder, the step that this run has last saved there, unless it has loaded from there since."""
+        self._last_steps: dict[str, int | None] = {}
+        """For each folder that this run has used, the step that it last saved there, or None if it has loaded since."""
 
     def save(self, path: Any, state: Mapping[str, Any], filter: Filter | None, blocking: bool) -> Future[None] | None:
         check_state(state, filter)
@@ -125,39 +122,27 @@ class Checkpointer:
         blocking: bool,
     ) -> Future[None] | None:
         key, place = _folder_key(directory), numbered.path_for(directory, step, self._strategy.sharded_checkpoints)
+        has_loaded = key in self._last_steps and self._last_steps[key] is None
 
         def prune() -> None:
             with wrap_errors("cleared of old checkpoints", directory):
-                # A later one that has appeared since the load is another job's, which has not been left behind.
-                numbered.supersede(place, self._loaded_from.get(key, set()).intersection(later))
-                self._loaded_from.get(key, set()).discard(place.name)
+                numbered.supersede(place, later if has_loaded else ())
                 numbered.prune(place, step, keep, replaced)
 
         with wrap_errors("saved", place):
-            later = _on_rank_zero(self._comm, lambda: numbered.later_than(directory, step))
-            continues_the_run = key in self._loaded_from and step >= self._saved_steps.get(key, 0)
-            if longer_runs := self._comm.broadcast(later and not continues_the_run and later[0]):
-                raise self._refuse_new_run(place, longer_runs, state, filter)
+            later = self._from_rank_zero(lambda: numbered.later_than(directory, step))
+            # If this run is going on from its own last save, the later ones are those of a job that runs beside it.
+            if later and (key not in self._last_steps or step < (self._last_steps[key] or 0)):
+                self._save(_refused(place), state, filter, blocking=True, record_omissions=True)
+                raise CheckpointError(
+                    f"{directory} holds {later[0]} of a longer run, which resume() would prefer to {place.name}. Give "
+                    "a new run a folder of its own, or call fabric.resume() first to continue the longer one. This "
+                    f"state is in {_refused(place)}, which fabric.load() reads."
+                )
             replaced = _on_rank_zero(self._comm, lambda: numbered.prepare(directory, step))
             future = self._save(place, state, filter, blocking, after_commit=prune, record_omissions=True)
-        self._saved_steps[key] = step
+        self._last_steps[key] = step
         return future
-
-    def _refuse_new_run(
-        self, place: StoragePath, later: str, state: Mapping[str, Any], filter: Filter | None
-    ) -> CheckpointError:
-        """Save a new run in a folder beside the older one's, and return the error that says so."""
-        try:
-            with wrap_errors("saved", place):
-                other = StoragePath.of(self._from_rank_zero(lambda: str(numbered.unused_folder_beside(place.parent))))
-                self._save(other / place.name, state, filter, blocking=True, record_omissions=True)
-            kept = f"This run's checkpoint is in {other} instead: resume from that folder, or give another new one."
-        except CheckpointError as error:
-            kept = f"Give this run a folder of its own. A save beside that one has failed: {error}"
-        return CheckpointError(
-            f"{place.parent} holds {later} of a longer run, which resume() would prefer to {place.name}. {kept} To "
-            "continue the longer run, call fabric.resume() first."
-        )
 
     def _save(
         self,
@@ -170,27 +155,23 @@ class Checkpointer:
     ) -> Future[None] | None:
         _on_rank_zero(self._comm, lambda: _check_target(place, self._strategy.sharded_checkpoints))
         capture, saved = self._capture(state, filter)
-        lost = self._trained_but_omitted(state, capture.omissions) if filter and record_omissions else []
-        if filter and lost:
-            capture, saved = self._capture(state, trained.also_keeping(filter, lost))
         saved = optimizer_order.with_names(with_layouts(saved, self._strategy.root_device), state)
         if filter and record_omissions:
+            if lost := self._trained_but_omitted(state, capture.omissions):
+                self._save(place, state, None, blocking=True)
+                raise UsageError(
+                    f"The filter leaves out {len(lost)} trained parameter(s), such as "
+                    f"{tree.show_path(lost[0], 'state')}, so a resume would lose their training. `lambda name, value: "
+                    "value.requires_grad` keeps those that are not frozen; keep any others by name. "
+                    f"{place} has been saved without the filter, and can be resumed."
+                )
             capture.omissions.checksums = frozen.checksums(state, capture.omissions, self._comm)
             saved = capture.omissions.attach_to(saved)
-
-        if problem := disagreement(self._engine, capture.parameters, plain_data.find(Optimizer, state).values()):
-            aside = place.parent / f"{place.name}.{_DIVERGED}"
-            self._write(aside, saved)
+        if problem := disagreement(self._engine, capture):
+            self._write(_refused(place), saved)
             raise MismatchError(
                 f"{problem}\nThe earlier checkpoints are untouched. This state, with the lowest rank's values, is in "
-                f"{aside}, which fabric.load() reads."
-            )
-        if lost:
-            self._write(place, saved)
-            raise UsageError(
-                f"The filter leaves out {len(lost)} trained parameter(s), such as {tree.show_path(lost[0], 'state')}, "
-                "so a resume would lose their training. `lambda name, value: value.requires_grad` keeps those that are "
-                f"not frozen; keep any others by name. {place} has been saved with them, and can be resumed."
+                f"{_refused(place)}, which fabric.load() reads."
             )
         return self._write(place, saved, blocking, after_commit)
 
@@ -202,8 +183,7 @@ class Checkpointer:
 
     def _trained_but_omitted(self, state: Mapping[str, Any], omissions: Omissions) -> list[tree.Path]:
         """A resume accepts what the filter has left out, so this is the moment to find that it could not be exact."""
-        parameters = trained.trained_by([*plain_data.find(Optimizer, state).values(), *self._set_up_optimizers()])
-        by_rank = self._comm.distinct_objects(trained.left_out(state, omissions, parameters))
+        by_rank = self._comm.distinct_objects(trained.left_out(state, omissions, self._set_up_optimizers()))
         return list(dict.fromkeys(path for paths in by_rank for path in paths))
 
     def _write(
@@ -242,9 +222,9 @@ class Checkpointer:
         with self._comm.long_call("save_pretrained"), self._path_to_write(path) as place:
             weights, problem = self._weights(model)
             with wrap_errors("saved", place):
-                exporter.run(place / _DIVERGED if problem else place, model, weights, self._set_up_optimizers())
+                exporter.run(place / _REFUSED if problem else place, model, weights, self._set_up_optimizers())
             if problem:
-                raise MismatchError(f"{problem}\nThe export, with the lowest rank's values, is in {place / _DIVERGED}.")
+                raise MismatchError(f"{problem}\nThe export, with the lowest rank's values, is in {place / _REFUSED}.")
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         _check_module("full_state_dict(model)", model)
@@ -259,7 +239,7 @@ class Checkpointer:
     def _weights(self, model: nn.Module) -> tuple[dict[str, Any], str | None]:
         """The state dict that a checkpoint would hold of a model, still live, and what the ranks disagree in."""
         capture, saved = self._capture({"model": model}, None)
-        return saved["model"], disagreement(self._engine, capture.parameters, ())
+        return saved["model"], disagreement(self._engine, capture)
 
     def load(
         self, path: Any, state: MutableMapping[str, Any] | None, strict: bool, weights_only: bool, verify: bool
@@ -270,7 +250,7 @@ class Checkpointer:
             place = self._path_to_read(path)
             unused = self._load(place, strict, weights_only, verify, Restore.plan_state, state)
             if state:
-                self._note_load_from(place.parent, _numbered_names(place.parent) if self._comm.rank == 0 else set())
+                self._last_steps[_folder_key(place.parent)] = None
             return unused
 
     def load_raw(
@@ -327,14 +307,14 @@ class Checkpointer:
         def contents(name: str) -> Any:
             return numbered.listing(directory), reading.identity(directory / name)
 
+        key = _folder_key(directory)
         listing = from_rank_zero(lambda: numbered.listing(directory))
-        names = {name for _, name in listing}
         damage = []
         for step, name in listing:
             identity = from_rank_zero(partial(reading.identity, directory / name))
             try:
                 load(directory / name)
-                self._note_load_from(directory, names)
+                self._last_steps[key] = None
                 return step
             except CheckpointError as error:
                 if from_rank_zero(partial(contents, name)) != (listing, identity):
@@ -351,13 +331,8 @@ class Checkpointer:
                     warn(f"Passing over the checkpoint of step {step}. {cause}")
         if damage:
             raise DamagedCheckpointError("\n  ".join([f"Every checkpoint in {directory} is damaged:", *damage]))
-        from_rank_zero(lambda: numbered.check_is_new_run(directory, self._loaded_paths))
-        self._note_load_from(directory, names)
+        from_rank_zero(lambda: numbered.check_is_new_run(directory, has_used_it=key in self._last_steps))
         return None
-
-    def _note_load_from(self, directory: StoragePath, names: set[str]) -> None:
-        self._loaded_from[_folder_key(directory)] = names
-        self._saved_steps.pop(_folder_key(directory), None)
 
     def _load(
         self,
@@ -402,7 +377,6 @@ class Checkpointer:
                 raise
             on_all_ranks(restore.apply)
         _forget_interrupted_steps(target)
-        self._loaded_paths.add(str(place))
         return unused
 
     def _set_up_optimizers(self) -> list[Optimizer]:
@@ -456,11 +430,8 @@ def _folder_key(directory: StoragePath) -> str:
     return os.path.realpath(directory.path) if directory.local else str(directory)
 
 
-def _numbered_names(directory: StoragePath) -> set[str]:
-    try:
-        return {name for _, name in numbered.listing(directory)}
-    except Exception:  # a load needs no right to list its folder, and a web server has none to list
-        return set()
+def _refused(place: StoragePath) -> StoragePath:
+    return place.parent / f"{place.name}.{_REFUSED}"
 
 
 def _with_keys_of(state: Any, saved: Any, place: StoragePath) -> Any:

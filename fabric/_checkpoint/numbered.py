@@ -5,11 +5,9 @@ an older run's steps. A run that has gone back to an earlier checkpoint may: the
 an empty file beside them, NAME.superseded, and from then on are neither resumed nor deleted.
 """
 
-import contextlib
-import itertools
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from fabric._checkpoint import copying, manifest, saves, single_file
 from fabric._checkpoint.storage import StoragePath, clear_temporaries
@@ -17,10 +15,8 @@ from fabric.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 
 NAME = r"checkpoint-(\d{8}|[1-9]\d{8,})\.(?:ckpt|shards)"
 _SUPERSEDED = ".superseded"
-_LATEST = r"(last|latest)([-_](checkpoint|ckpt))?|checkpoint"
-_COUNTED = r"(.*[-_])?(checkpoint|ckpt|step|epoch|iter)[-_=]?0*[1-9]\d*"
-_NAME_OF_PROGRESS = re.compile(rf"({_LATEST}|{_COUNTED})(?P<ending>\.(ckpt|shards|pth?|pth\.tar|safetensors))?")
-"""What other programs call the checkpoints of a run under way. `init.pt`, say, is no sign of one."""
+_NAME_OF_PROGRESS = r"(last|latest|(checkpoint|ckpt|step|epoch)[-_]?0*[1-9]\d*)\.(ckpt|pth?)|last|checkpoint-\d+"
+"""What other programs call the checkpoints of a run under way. `init.pt` or `best.ckpt` is no sign of one."""
 
 
 def path_for(folder: StoragePath, step: int, sharded: bool) -> StoragePath:
@@ -39,10 +35,10 @@ def listing(folder: StoragePath) -> list[tuple[int, str]]:
     return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
 
 
-def check_is_new_run(folder: StoragePath, loaded: Collection[str]) -> None:
+def check_is_new_run(folder: StoragePath, has_used_it: bool) -> None:
     """`folder` has no numbered checkpoint that loads. Raise if a run is or should be there.
 
-    `loaded` are the paths that this run has read. One of those is where it starts, and no run that it would lose.
+    `has_used_it` says that this run has loaded from the folder, so that other checkpoints there are no surprise.
     """
     places = [folder / name for _, name in listing(folder)]
     if link := next(filter(None, map(_dangling_link, (folder, *places))), None):
@@ -56,8 +52,8 @@ def check_is_new_run(folder: StoragePath, loaded: Collection[str]) -> None:
             f"{len(lacking)} checkpoints in {folder}, such as {lacking[0].name}, have their shards but no "
             f"{manifest.NAME}. Copy the run again with all its files. For a new run, give another folder."
         )
-    others = [name for name in folder.names() if _looks_like_progress(folder / name)]
-    if others and not any(str(folder / name) in loaded for name in others):
+    others = [name for name in folder.names() if re.fullmatch(_NAME_OF_PROGRESS, name) and not re.fullmatch(NAME, name)]
+    if others and not has_used_it:
         raise CheckpointError(
             f"{folder} holds {', '.join(others[:3])}{', ...' if others[3:] else ''}, but resume() takes only what "
             "fabric.checkpoint() has written, and would start from the beginning. To go on from one of those, call "
@@ -74,26 +70,9 @@ def _dangling_link(place: StoragePath) -> StoragePath | None:
     return None
 
 
-def _looks_like_progress(place: StoragePath) -> bool:
-    match = _NAME_OF_PROGRESS.fullmatch(place.name)
-    if match is None or re.fullmatch(NAME, place.name):
-        return False
-    if match["ending"] or re.fullmatch(r"(checkpoint|ckpt|(global_)?step)[-_]?\d+", place.name):
-        return True
-    with contextlib.suppress(OSError):  # what cannot be read is no reason to stop a new run
-        return single_file.has_checksum(place) or manifest.holds_checkpoint(place)
-    return False
-
-
 def later_than(folder: StoragePath, step: int) -> list[str]:
     """The names of the checkpoints that `resume` would prefer to one of this step, the newest first."""
     return [name for number, name in listing(folder) if number > step and not _is_unfinished(folder / name)]
-
-
-def unused_folder_beside(folder: StoragePath) -> StoragePath:
-    """A path such as `run-2` for the folder `run`."""
-    candidates = (folder.parent / f"{folder.name}-{number}" for number in itertools.count(2))
-    return next(place for place in candidates if place.kind() is None)
 
 
 def prepare(folder: StoragePath, step: int) -> list[str]:

@@ -62,7 +62,7 @@ def test_diverged_replicas_are_refused_and_kept_beside_the_good_checkpoints(fabr
     def kept_by(call, *args, **options):
         with pytest.raises(MismatchError, match="ranks: model.blocks.1.up.weight. ") as caught:
             call(*args, **options)
-        return re.search(r"/\S*(diverged|\.pt)", str(caught.value))[0]
+        return re.search(r"/\S*(refused|\.pt)", str(caught.value))[0]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)

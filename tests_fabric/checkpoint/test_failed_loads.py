@@ -231,7 +231,7 @@ def test_resume_refuses_a_run_that_was_copied_without_its_manifests(tmp_path):
 def test_resume_refuses_a_runs_checkpoints_under_other_names(kind, name, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "logs").mkdir()
-    for first in ("init.pt", "step_0.ckpt"):
+    for first in ("init.pt", "step_0.ckpt", "pretrained_step_500.pt", "best-epoch=1.ckpt"):
         alone(kind).save(tmp_path / first, {})
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -120,6 +120,17 @@ def test_leaving_out_a_trained_parameter_is_refused_after_saving_it(fabric, tmp_
         fabric.checkpoint(tmp_path, {"models": {"student": state["model"]}}, 3, filter={"models": lambda *_: False})
 
 
+@on_ranks(["single", "zero2"])
+def test_weights_that_an_earlier_stage_has_trained_may_be_left_out(fabric, tmp_path):
+    state = train(fabric, new_state(fabric), 1)
+    model = state["model"]
+    model.blocks.requires_grad_(False)
+    with pytest.raises(UsageError, match="leaves out"):  # this stage has trained them
+        fabric.checkpoint(tmp_path / "first", state, step=1, filter=TRAINED)
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.head.parameters()))
+    fabric.checkpoint(tmp_path / "second", {"model": model, "optimizer": optimizer}, step=1, filter=TRAINED)
+
+
 def test_a_filter_for_an_unknown_key_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="'model', which the state lacks"):
         alone().checkpoint(tmp_path, {"net": tiny_lm()}, step=1, filter=TRAINED)

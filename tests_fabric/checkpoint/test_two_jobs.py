@@ -15,7 +15,7 @@ from fabric._checkpoint import manifest, reading, single_file
 from fabric.errors import CheckpointError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, tree_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Passing over", "ignore:.*is later than step")
+pytestmark = pytest.mark.filterwarnings("ignore:Passing over")
 
 
 def state_of(number):
