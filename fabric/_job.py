@@ -7,7 +7,7 @@ every rank, and the caller stays outside the job and waits for the result.
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -71,13 +71,10 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
     problems = [packed.problem] if packed.problem else []
     not_copied = []
     for module, weights in zip(_modules(args, kwargs), all_weights, strict=False):
-        if not (problem := _copy_back(module, weights)):
+        if not (problem := _copy_back(module, weights)) or _holds_weights(result, module):
             continue
         with contextlib.suppress(Exception):  # if they have not arrived, that is the problem
-            state_dict = unpack(weights.skeleton, weights.tensors)
-            if _holds_weights(result, state_dict):
-                continue
-            not_copied.append(state_dict)
+            not_copied.append(unpack(weights.skeleton, weights.tensors))
         problems.append(
             f"The {type(module).__name__} that was passed to launch() is unchanged, because its trained weights "
             f"could not be copied back: {problem}\nBuild the model inside the function, or return it from there."
@@ -87,14 +84,16 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
     return result
 
 
-def _holds_weights(result: Any, state_dict: dict[str, Any]) -> bool:
-    """Whether the function has returned these weights, in a module or a state dict, so that nothing is lost."""
-    if isinstance(result, nn.Module):
-        result = result.state_dict()
-    if isinstance(result, Mapping) and result.keys() == state_dict.keys():
-        pairs = [(value, result[key]) for key, value in state_dict.items() if isinstance(value, torch.Tensor)]
-        return all(torch.equal(ours, theirs) for ours, theirs in pairs)
-    return any(_holds_weights(value, state_dict) for _, value in tree.children(result) or ())
+def _holds_weights(result: Any, module: nn.Module) -> bool:
+    """Whether the function has returned a model or a state dict, so that its caller does not rely on `module`.
+
+    The function may have wrapped the module, as peft does, so keys are known only by their last part, such as `weight`.
+    """
+    endings = {name.rpartition(".")[2] for name, _ in module.named_parameters()}
+    return any(
+        isinstance(leaf, nn.Module) or (path and str(path[-1]).rpartition(".")[2] in endings)
+        for path, leaf in tree.leaves(result)
+    )
 
 
 def _error_with_work(problems: list[str], result: Any, not_copied: list[dict[str, Any]]) -> UsageError:

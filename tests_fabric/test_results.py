@@ -133,6 +133,7 @@ def test_weights_that_cannot_be_copied_back_are_kept(monkeypatch, tmp_path):
         patch.chdir(tmp_path)
         assert launch(lambda model: {"model": model})["model"][0].weight.sum() == 4
         assert launch(lambda model: (0.5, model.state_dict()))[1]["0.weight"].sum() == 4
+        assert launch(lambda model: nn.Sequential(model).state_dict())["0.0.weight"].sum() == 4
         with pytest.raises(UsageError, match="(?s)Sequential .* is unchanged.*return it.*fabric-rescued"):
             launch(lambda model: None)
     (file,) = tmp_path.iterdir()
