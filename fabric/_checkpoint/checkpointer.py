@@ -15,7 +15,6 @@ A save that has to be refused is first written where it harms no good checkpoint
 """
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
@@ -88,8 +87,7 @@ class Checkpointer:
         self._loaders = loaders
         self._comm = engine.strategy.comm
         self._background = Background(engine.strategy.accelerator.pins_memory)
-        self._last_steps: dict[str, int | None] = {}
-        """For each folder that this run has used, the step that it last saved there, or None if it has loaded since."""
+        self._history = numbered.History()
 
     def save(self, path: Any, state: Mapping[str, Any], filter: Filter | None, blocking: bool) -> Future[None] | None:
         check_state(state, filter)
@@ -121,28 +119,23 @@ class Checkpointer:
         filter: Filter | None,
         blocking: bool,
     ) -> Future[None] | None:
-        key, place = _folder_key(directory), numbered.path_for(directory, step, self._strategy.sharded_checkpoints)
-        has_loaded = key in self._last_steps and self._last_steps[key] is None
+        place = numbered.path_for(directory, step, self._strategy.sharded_checkpoints)
 
         def prune() -> None:
             with wrap_errors("cleared of old checkpoints", directory):
-                numbered.supersede(place, later if has_loaded else ())
+                self._history.note_save(place, step)
                 numbered.prune(place, step, keep, replaced)
 
         with wrap_errors("saved", place):
-            later = self._from_rank_zero(lambda: numbered.later_than(directory, step))
-            # If this run is going on from its own last save, the later ones are those of a job that runs beside it.
-            if later and (key not in self._last_steps or step < (self._last_steps[key] or 0)):
+            if longer_run := self._from_rank_zero(lambda: self._history.longer_run(directory, step)):
                 self._save(_refused(place), state, filter, blocking=True, record_omissions=True)
                 raise CheckpointError(
-                    f"{directory} holds {later[0]} of a longer run, which resume() would prefer to {place.name}. Give "
+                    f"{directory} holds {longer_run} of a longer run, which resume() would prefer to {place.name}. Give "
                     "a new run a folder of its own, or call fabric.resume() first to continue the longer one. This "
                     f"state is in {_refused(place)}, which fabric.load() reads."
                 )
             replaced = _on_rank_zero(self._comm, lambda: numbered.prepare(directory, step))
-            future = self._save(place, state, filter, blocking, after_commit=prune, record_omissions=True)
-        self._last_steps[key] = step
-        return future
+            return self._save(place, state, filter, blocking, after_commit=prune, record_omissions=True)
 
     def _save(
         self,
@@ -250,7 +243,7 @@ class Checkpointer:
             place = self._path_to_read(path)
             unused = self._load(place, strict, weights_only, verify, Restore.plan_state, state)
             if state:
-                self._last_steps[_folder_key(place.parent)] = None
+                self._history.note_load(place.parent, is_resume=bool(plain_data.find(Optimizer, state)))
             return unused
 
     def load_raw(
@@ -294,7 +287,9 @@ class Checkpointer:
 
             for _ in range(_RESUME_TRIES):
                 with contextlib.suppress(_FolderChangedError):
-                    return self._load_newest(directory, load)
+                    step = self._load_newest(directory, load)
+                    self._history.note_load(directory, is_resume=True)
+                    return step
             raise CheckpointError(
                 f"Another job keeps saving to {directory}, faster than it can be read. Stop that job."
             )
@@ -307,14 +302,12 @@ class Checkpointer:
         def contents(name: str) -> Any:
             return numbered.listing(directory), reading.identity(directory / name)
 
-        key = _folder_key(directory)
         listing = from_rank_zero(lambda: numbered.listing(directory))
         damage = []
         for step, name in listing:
             identity = from_rank_zero(partial(reading.identity, directory / name))
             try:
                 load(directory / name)
-                self._last_steps[key] = None
                 return step
             except CheckpointError as error:
                 if from_rank_zero(partial(contents, name)) != (listing, identity):
@@ -331,7 +324,7 @@ class Checkpointer:
                     warn(f"Passing over the checkpoint of step {step}. {cause}")
         if damage:
             raise DamagedCheckpointError("\n  ".join([f"Every checkpoint in {directory} is damaged:", *damage]))
-        from_rank_zero(lambda: numbered.check_is_new_run(directory, has_used_it=key in self._last_steps))
+        from_rank_zero(lambda: numbered.check_is_new_run(directory, self._history.has_loaded_from(directory)))
         return None
 
     def _load(
@@ -424,10 +417,6 @@ def _differ_by_rank_number(paths: list[str]) -> bool:
         all(path == f"{paths[0][: zero.start()]}{rank}{paths[0][zero.end() :]}" for rank, path in enumerate(paths))
         for zero in re.finditer(r"(?<!\d)0(?!\d)", paths[0])
     )
-
-
-def _folder_key(directory: StoragePath) -> str:
-    return os.path.realpath(directory.path) if directory.local else str(directory)
 
 
 def _refused(place: StoragePath) -> StoragePath:

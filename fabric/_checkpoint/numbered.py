@@ -7,7 +7,6 @@ an empty file beside them, NAME.superseded, and from then on are neither resumed
 
 import os
 import re
-from collections.abc import Iterable
 
 from fabric._checkpoint import copying, manifest, saves, single_file
 from fabric._checkpoint.storage import StoragePath, clear_temporaries
@@ -35,10 +34,10 @@ def listing(folder: StoragePath) -> list[tuple[int, str]]:
     return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
 
 
-def check_is_new_run(folder: StoragePath, has_used_it: bool) -> None:
+def check_is_new_run(folder: StoragePath, has_loaded_from_it: bool) -> None:
     """`folder` has no numbered checkpoint that loads. Raise if a run is or should be there.
 
-    `has_used_it` says that this run has loaded from the folder, so that other checkpoints there are no surprise.
+    Checkpoints under other names are no reason to raise once this run has loaded from the folder.
     """
     places = [folder / name for _, name in listing(folder)]
     if link := next(filter(None, map(_dangling_link, (folder, *places))), None):
@@ -53,7 +52,7 @@ def check_is_new_run(folder: StoragePath, has_used_it: bool) -> None:
             f"{manifest.NAME}. Copy the run again with all its files. For a new run, give another folder."
         )
     others = [name for name in folder.names() if re.fullmatch(_NAME_OF_PROGRESS, name) and not re.fullmatch(NAME, name)]
-    if others and not has_used_it:
+    if others and not has_loaded_from_it:
         raise CheckpointError(
             f"{folder} holds {', '.join(others[:3])}{', ...' if others[3:] else ''}, but resume() takes only what "
             "fabric.checkpoint() has written, and would start from the beginning. To go on from one of those, call "
@@ -70,8 +69,48 @@ def _dangling_link(place: StoragePath) -> StoragePath | None:
     return None
 
 
-def later_than(folder: StoragePath, step: int) -> list[str]:
-    """The names of the checkpoints that `resume` would prefer to one of this step, the newest first."""
+class History:
+    """What this run has loaded and saved, which decides whether it may save below a folder's highest step."""
+
+    def __init__(self) -> None:
+        self._has_resumed = False
+        """A resumed run repeats steps, and so may go back in any folder, such as one for its best checkpoints."""
+        self._loaded_folders: set[str] = set()
+        self._saved_steps: dict[str, int] = {}
+        """On rank 0, for each folder, the step that was last saved there since the last load."""
+
+    def note_load(self, folder: StoragePath, is_resume: bool) -> None:
+        self._has_resumed |= is_resume
+        self._loaded_folders.add(_key(folder))
+        self._saved_steps.clear()
+
+    def has_loaded_from(self, folder: StoragePath) -> bool:
+        return _key(folder) in self._loaded_folders
+
+    def longer_run(self, folder: StoragePath, step: int) -> str | None:
+        """The name of an older run's checkpoint that `resume` would prefer to one of this step."""
+        if _key(folder) in self._saved_steps:  # a later one that has appeared since is that of a job beside this one
+            is_continued = step >= self._saved_steps[_key(folder)]
+        else:
+            is_continued = self._has_resumed or self.has_loaded_from(folder)
+        return None if is_continued else next(iter(_later_than(folder, step)), None)
+
+    def note_save(self, written: StoragePath, step: int) -> None:
+        """Once `written` is committed, make `resume` take it, and pass over what the run has left behind."""
+        folder = written.parent
+        if (own := folder / f"{written.name}{_SUPERSEDED}").kind():
+            own.remove()
+        for name in () if _key(folder) in self._saved_steps else _later_than(folder, step):
+            with (folder / f"{name}{_SUPERSEDED}").create():
+                pass
+        self._saved_steps[_key(folder)] = step
+
+
+def _key(folder: StoragePath) -> str:
+    return os.path.realpath(folder.path) if folder.local else str(folder)
+
+
+def _later_than(folder: StoragePath, step: int) -> list[str]:
     return [name for number, name in listing(folder) if number > step and not _is_unfinished(folder / name)]
 
 
@@ -87,16 +126,6 @@ def prepare(folder: StoragePath, step: int) -> list[str]:
             same_step.append(name)
     clear_temporaries(folder, NAME)
     return same_step
-
-
-def supersede(written: StoragePath, names: Iterable[str]) -> None:
-    """Once `written` is committed, make `resume` take it, and pass over the checkpoints of these names."""
-    if (own := written.parent / f"{written.name}{_SUPERSEDED}").kind():
-        own.remove()
-    for name in names:
-        if not (marker := written.parent / f"{name}{_SUPERSEDED}").kind():
-            with marker.create():
-                pass
 
 
 def _is_unfinished(place: StoragePath) -> bool:

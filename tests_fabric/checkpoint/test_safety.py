@@ -241,6 +241,15 @@ def test_a_run_that_goes_back_is_the_one_that_resumes(kind, tmp_path):
     assert steps_in(tmp_path) == [20, 25, 30]
 
 
+def test_a_resumed_run_may_repeat_steps_in_a_second_folder(tmp_path):
+    alone().checkpoint(tmp_path / "last", {}, step=10)
+    alone().checkpoint(tmp_path / "best", {}, step=18)
+    fabric = alone()
+    fabric.resume(tmp_path / "last", {})
+    fabric.checkpoint(tmp_path / "best", {}, step=12)
+    assert alone().resume(tmp_path / "best", {}) == 12
+
+
 @both_kinds
 def test_saving_below_a_damaged_checkpoint_is_quiet_and_keeps_good_ones(kind, tmp_path):
     fabric = alone(kind)
