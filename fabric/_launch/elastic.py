@@ -55,7 +55,7 @@ _HOST_LOST = Failure(
 def run(starter: WarmStarter, options: Options, min_nodes: int) -> Failure | None:
     """Take part in rounds until the job ends or this machine leaves it, and return the failure that ended it."""
     if options.address == LOOPBACK and options.num_nodes > 1:
-        logger.warning("--main-address is %s, so no other machine can join. Give them all one address.", LOOPBACK)
+        logger.info("--main-address is %s, so no other machine can join. Give them all one address.", LOOPBACK)
     rendezvous = _Rendezvous(options, min_nodes)
     starter.set_identity(rendezvous.job_identity)
     with signals.record_signals() as received:

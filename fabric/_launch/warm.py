@@ -195,7 +195,7 @@ class WarmStarter:
         return needed
 
     def _turn_off(self, reason: str) -> None:
-        logger.warning("restarts will be cold, because %s. --no-warm-restart silences this warning.", reason)
+        logger.info("restarts will be cold, because %s", reason)
         self.close()
 
     def _template_for(self, cluster: Cluster) -> _Template | None:
