@@ -130,9 +130,9 @@ class Checkpointer:
             if longer_run := self._from_rank_zero(lambda: self._history.longer_run(directory, step)):
                 self._save(_refused(place), state, filter, blocking=True, record_omissions=True)
                 raise CheckpointError(
-                    f"{directory} holds {longer_run} of a longer run, which resume() would prefer to {place.name}. Give "
-                    "a new run a folder of its own, or call fabric.resume() first to continue the longer one. This "
-                    f"state is in {_refused(place)}, which fabric.load() reads."
+                    f"{directory} holds {longer_run} of a longer run, which resume() would prefer to {place.name}. "
+                    "Give a new run a folder of its own, or call fabric.resume() first to continue the longer one. "
+                    f"This state is in {_refused(place)}, which fabric.load() reads."
                 )
             replaced = _on_rank_zero(self._comm, lambda: numbered.prepare(directory, step))
             return self._save(place, state, filter, blocking, after_commit=prune, record_omissions=True)
