@@ -475,13 +475,6 @@ class ReversedDDP(nn.parallel.DistributedDataParallel):
             return parameters[::-1], is_sparse[::-1]
         return parameters, is_sparse
 
-    def use_all_reduce_hook(self) -> None:
-        """Average through torch's own hook, which always divides a whole bucket.
-
-        Without one, a gradient that is not yet a view of its bucket is multiplied by 1/N, which rounds differently.
-        """
-        self._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
-
     def remove_hooks(self) -> None:
         """Stop reducing, for good."""
         self._remove_autograd_hooks()

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from typing_extensions import override
@@ -21,6 +20,7 @@ from typing_extensions import override
 from fabric._comm.communicator import Communicator
 from fabric._core.log import logger
 from fabric._core.torch_private import ReversedDDP, child_slots, is_inside_torch_func, parameter_slots
+from fabric._parallel.ddp_buckets import Buckets
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.kept_gradients import KeptGradients
 from fabric._parallel.unused_parameters import UnusedParameters
@@ -32,17 +32,17 @@ _NO_OVERLAP = "DDPStrategy(overlap=False)"
 class DDPGradSync(AllReduceGradSync):
     """Reduces through DDP when a forward has prepared it to, and in flat buffers otherwise."""
 
-    def __init__(self, module: nn.Module, comm: Communicator, broadcast_buffers: bool, options: dict[str, Any]) -> None:
+    def __init__(
+        self, module: nn.Module, comm: Communicator, broadcast_buffers: bool, buckets: Buckets, options: dict[str, Any]
+    ) -> None:
         """`options` are arguments of `DistributedDataParallel`."""
         super().__init__(module, comm, broadcast_buffers)
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         self._caller = _Caller(module)
-        options = {"gradient_as_bucket_view": True, "process_group": comm.process_group, **options, "init_sync": False}
-        self._ddp: _DDP | None = _DDP(self._caller, **options)
-        if comm.uses_shared_memory and not options.get("skip_all_reduce_unused_params"):
-            self._ddp.register_comm_hook((comm, []), _average_after_last_bucket)
-        else:
-            self._ddp.use_all_reduce_hook()
+        options = options | {"gradient_as_bucket_view": buckets.are_gradients, "process_group": buckets.process_group}
+        self._ddp: _DDP | None = _DDP(self._caller, **options, init_sync=False)
+        self._ddp.register_comm_hook(buckets, Buckets.send)
+        self._buckets = buckets
         self._prepared = False
         """Whether a forward has run through DDP, so that the next backward pass is to be reduced."""
         self._armed = False
@@ -50,7 +50,7 @@ class DDPGradSync(AllReduceGradSync):
         finds_unused_itself = self._ddp.find_unused_parameters or self._ddp.static_graph
         self._unused = None if finds_unused_itself else UnusedParameters(module, trained, comm)
         self._bucketed = _Snapshot(module, trained)
-        self._kept = KeptGradients(self._bucketed.parameters if options["gradient_as_bucket_view"] else [])
+        self._kept = KeptGradients(self._bucketed.parameters if buckets.are_gradients else [])
         self._frozen_at_setup = [parameter for parameter in self.parameters if not parameter.requires_grad]
 
     @override
@@ -145,16 +145,18 @@ class DDPGradSync(AllReduceGradSync):
             is_reduced = super().after_backward(may_reduce)
             self._prepared = False
             return is_reduced
-        unused = [] if self._unused is None else self._unused.finish_pass()
+        if self._unused is not None:
+            self._unused.fill_missed()
         if not self._ddp.has_finished_reducing():
             raise UsageError(
                 "This backward pass did not reach every parameter that DDP expected, so DDP cannot finish reducing. "
                 "Leave out find_unused_parameters and static_graph: by default a pass may reach any parameters."
             )
         self._prepared = self._armed = False
+        self._buckets.finish()
         self._kept.restore()
-        for parameter in unused:
-            parameter.grad = None
+        if self._unused is not None:
+            self._unused.end_pass()
         average_gradients(self._frozen_at_setup, self.comm)  # any that were unfrozen since are in no bucket
         self.broadcast_buffers()
         return True
@@ -232,17 +234,3 @@ class _Snapshot:
     def release(self) -> None:
         """Let go of the gradient accumulator, which remembers its parameter's old shape."""
         self._accumulator = None
-
-
-def _average_after_last_bucket(
-    state: tuple[Communicator, list[Any]], bucket: dist.GradBucket
-) -> torch.futures.Future[Tensor]:
-    """In shared memory the cores that reduce are those that compute, so nothing overlaps. Wait for the others once."""
-    comm, waiting = state
-    done: torch.futures.Future[Tensor] = torch.futures.Future()
-    waiting.append((bucket.buffer(), done))
-    while bucket.is_last() and waiting:
-        buffer, future = waiting.pop(0)
-        comm.average_(buffer)
-        future.set_result(buffer)
-    return done

@@ -39,8 +39,8 @@ class UnusedParameters:
         """Called whenever DDP's reducer is armed."""
         self._pass.begin()
 
-    def finish_pass(self) -> list[Tensor]:
-        """Have DDP reduce its remaining buckets. Returns the parameters that no rank has a gradient for."""
+    def fill_missed(self) -> None:
+        """Called when the pass has ended. Has DDP send its remaining buckets."""
         parameters, this_pass = self._parameters, self._pass
         if len(this_pass.reached) < len(parameters):
             missed = [index for index in range(len(parameters)) if index not in this_pass.reached]
@@ -48,7 +48,11 @@ class UnusedParameters:
                 this_pass.on_gradient(index, (None,))
             edges: Any = [self._edges[index] for index in missed]
             torch.autograd.backward(edges, [self._zeros_like(parameters[index]) for index in missed])
-        return [parameters[index] for index in this_pass.end()]
+
+    def end_pass(self) -> None:
+        """Called once the buckets are reduced. Takes the zeros from the parameters that no rank has a gradient for."""
+        for index in self._pass.end():
+            self._parameters[index].grad = None
 
     def _zeros_like(self, parameter: Tensor) -> Tensor:
         if parameter in self._sparse:

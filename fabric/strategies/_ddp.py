@@ -6,13 +6,12 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from fabric._core.torch_private import BatchNorm
 from fabric._parallel.ddp import DDPGradSync
+from fabric._parallel.ddp_buckets import new_buckets
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric.errors import ConfigError
 from fabric.strategies._base import Strategy
@@ -89,17 +88,8 @@ class DDPStrategy(Strategy):
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
         comm, options = self.comm, self._ddp_options
-        overlaps = self.overlap and any(parameter.requires_grad for parameter in module.parameters())
-        if overlaps and comm.size > 1 and not comm.uses_shared_memory and _has_batch_norm(module):
-            # Batch norm communicates during backward too. A rank that misses a parameter sends its buckets later than
-            # the others, so the two must not share a process group. Only the whole job can make another.
-            overlaps = comm.size == dist.get_world_size()
-            if overlaps:
-                options = options | {"process_group": dist.new_group(timeout=comm.timeout, backend=comm.backend)}
-        if overlaps:
-            return DDPGradSync(module, comm, self._broadcast_buffers, options)
+        if self.overlap and any(parameter.requires_grad for parameter in module.parameters()):
+            buckets = new_buckets(module, comm, options.get("gradient_as_bucket_view", True))
+            if buckets is not None:
+                return DDPGradSync(module, comm, self._broadcast_buffers, buckets, options)
         return AllReduceGradSync(module, comm, self._broadcast_buffers)
-
-
-def _has_batch_norm(module: nn.Module) -> bool:
-    return any(isinstance(part, BatchNorm) for part in module.modules())

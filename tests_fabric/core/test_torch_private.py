@@ -428,7 +428,6 @@ def check_ddp_reduction(rank):
         return next(model.parameters()).grad
 
     ddp = torch_private.ReversedDDP(layers())
-    ddp.use_all_reduce_hook()
     torch.testing.assert_close(gradient(ddp, rank), gradient(layers(), 1))
     assert ddp.has_finished_reducing()
     ddp.remove_hooks()

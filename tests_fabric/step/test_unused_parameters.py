@@ -102,6 +102,30 @@ def test_buckets_that_leave_late_on_one_rank_do_not_meet_the_collectives_of_batc
     Job(partial(DDPStrategy, bucket_cap_mb=1e-6), 3, env=GLOO).run(_train_normed_branches)
 
 
+class Droppable(nn.Sequential):
+    def forward(self, x, is_dropped):
+        x = self[0](x)
+        return x if is_dropped else x + self[1](x)
+
+
+@on_ranks(["ddp2", "ddp2-gloo", "cuda-gloo2"])
+def test_two_models_of_one_pass_may_drop_layers_on_different_ranks(fabric):
+    def models():
+        with seeded(0):
+            return [Droppable(nn.Linear(4, 4), nn.Linear(4, 4)).to(fabric.device) for _ in range(2)]
+
+    def loss(encoder, decoder, rank, dropped):
+        inputs = torch.full((4,), 1.0 + rank, device=fabric.device)
+        return decoder(encoder(inputs, dropped[0] == rank), dropped[1] == rank).square().mean()
+
+    for backward in (fabric.backward, torch.Tensor.backward):
+        for dropped in [(None, 0), (1, 0)]:
+            plain, own = models(), [fabric.setup(model) for model in models()]
+            (sum(loss(*plain, rank, dropped) for rank in range(2)) / 2).backward()
+            backward(loss(*own, fabric.global_rank, dropped))
+            assert_close(*([p.grad for model in pair for p in model.parameters()] for pair in (own, plain)))
+
+
 def _bert():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
