@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from fabric._core import torch_private
 from fabric._core.quantized import is_quantized
-from fabric._core.torch_private import buffer_slots, child_slots, parameter_slots
+from fabric._core.torch_private import buffer_slots, parameter_slots
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _LIBRARY_BASES = {"transformers.modeling_utils": "PreTrainedModel", "diffusers.models.modeling_utils": "ModelMixin"}
@@ -84,16 +83,14 @@ def convert_tensors(module: nn.Module, dtypes: dict[Tensor, torch.dtype]) -> Non
 
 def convert_all(module: nn.Module, dtype: torch.dtype, exceptions: dict[Tensor, torch.dtype]) -> None:
     """`module.to(dtype)`, except for some tensors that get another dtype, and those that it would spoil."""
-    # A library's own `to` warns of what is seen to here, and refuses a quantized model.
-    avoids_own_to = isinstance(module, _library_bases()) or any(map(is_quantized, module.parameters()))
-    to: Any = partial(nn.Module.to, module) if avoids_own_to else module.to
-    metrics = _metrics(module) if dtype in HALF_DTYPES else []
+    metrics, is_quantized_model = _metrics(module), any(map(is_quantized, module.parameters()))
     with _tensors_hidden(module, lambda tensor: tensor in exceptions or _is_uncastable(tensor)):
-        for metric in metrics:
-            _convert_metric(metric, dtype)
-        if not any(metric is module for metric in metrics):
-            with _children_hidden(module, metrics):
-                to(dtype)
+        if metrics and dtype in HALF_DTYPES:
+            _convert_around_sums(module, metrics, dtype)
+        elif is_quantized_model or isinstance(module, _library_bases()):
+            nn.Module.to(module, dtype)  # a library's own `to` warns of what is seen to here, or refuses
+        else:
+            module.to(dtype)
     convert_tensors(module, exceptions)
 
 
@@ -107,41 +104,27 @@ def _metrics(module: nn.Module) -> list[nn.Module]:
     return [inner for inner in module.modules() if library is not None and isinstance(inner, library.Metric)]
 
 
-def _convert_metric(metric: Any, dtype: torch.dtype) -> None:
+def _convert_around_sums(module: nn.Module, metrics: list[Any], dtype: torch.dtype) -> None:
     """A bf16 sum stops counting at 256. torchmetrics shields its sums from `half` and `bfloat16`, but not from `to`."""
-    if metric.dtype in HALF_DTYPES:  # it was built under `init_module`
-        metric.set_dtype(torch.float32)
-    (nn.Module.half if dtype == torch.float16 else nn.Module.bfloat16)(metric)
+    for metric in metrics:
+        if metric.dtype in HALF_DTYPES:  # it was built under `init_module`
+            metric.set_dtype(torch.float32)
+    (nn.Module.half if dtype == torch.float16 else nn.Module.bfloat16)(module)
 
 
 @contextmanager
 def _tensors_hidden(module: nn.Module, is_hidden: Callable[[Tensor], bool]) -> Iterator[None]:
-    places = [
-        (slots, name)
+    hidden = [
+        (slots, name, tensor)
         for owner in module.modules()
         for slots in (parameter_slots(owner), buffer_slots(owner))
         for name, tensor in slots.items()
         if tensor is not None and is_hidden(tensor)
     ]
-    with _replaced(places, None):
-        yield
-
-
-@contextmanager
-def _children_hidden(module: nn.Module, children: Collection[nn.Module]) -> Iterator[None]:
-    all_slots, ids = map(child_slots, module.modules()), set(map(id, children))  # a metric's `==` builds a metric
-    places = [(slots, name) for slots in all_slots for name, child in slots.items() if id(child) in ids]
-    with _replaced(places, nn.Identity()):
-        yield
-
-
-@contextmanager
-def _replaced(places: list[tuple[Any, str]], stand_in: Any) -> Iterator[None]:
-    originals = [slots[name] for slots, name in places]
-    for slots, name in places:
-        slots[name] = stand_in
+    for slots, name, _ in hidden:
+        slots[name] = None
     try:
         yield
     finally:
-        for (slots, name), original in zip(places, originals, strict=True):
-            slots[name] = original
+        for slots, name, tensor in hidden:
+            slots[name] = tensor
