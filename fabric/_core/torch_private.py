@@ -237,7 +237,8 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 
 def persistent_buffer_names(module: nn.Module) -> list[str]:
     """The names of the module's own buffers that are part of its state dict."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    names = module._buffers.keys()  # a TorchScript module's dict cannot be iterated
+    return [name for name in names if name not in module._non_persistent_buffers_set]
 
 
 def map_module_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:

@@ -228,7 +228,7 @@ class _Snapshot:
 
     def is_trained(self) -> bool:
         """Whether each parameter is still in the module, and not frozen. That may change back."""
-        in_place = all(slots.get(name) is value for slots, name, value in self._slots)
+        in_place = all(name in slots and slots[name] is value for slots, name, value in self._slots)
         return in_place and all(parameter.requires_grad for parameter in self.parameters)
 
     def release(self) -> None:

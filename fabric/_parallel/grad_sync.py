@@ -171,8 +171,8 @@ class AllReduceGradSync(GradSync):
         """Give every rank the first one's buffers, such as batch-norm statistics."""
         if not self._buffers or self.comm.size == 1:
             return
-        current = {name: torch_private.buffer_slots(owner).get(key) for name, (owner, key) in self._buffers.items()}
-        buffers = {name: buffer for name, buffer in current.items() if buffer is not None}
+        places = {name: (torch_private.buffer_slots(owner), key) for name, (owner, key) in self._buffers.items()}
+        buffers = {name: slots[key] for name, (slots, key) in places.items() if key in slots and slots[key] is not None}
 
         def describe() -> list[str]:
             return [f"the buffer {name!r} is {b.dtype} of shape {list(b.shape)}" for name, b in buffers.items()]

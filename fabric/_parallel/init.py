@@ -58,7 +58,9 @@ class InitialValues:
             parameter_slots(owner)[name] = self._stand_ins[parameter]
         for owner in module.modules():
             for slots in (buffer_slots(owner), vars(owner)):
-                slots.update({name: deferred.values(t) for name, t in slots.items() if isinstance(t, DeferredTensor)})
+                for name, value in list(slots.items()):
+                    if isinstance(value, DeferredTensor):
+                        slots[name] = deferred.values(value)
         for weight in filter(quantized.is_quantized_wrapper, module.parameters()):
             inner, _ = torch_private.unwrap_subclass(weight)
             vars(weight).update(
