@@ -56,7 +56,7 @@ class GradState:
         self.optimizer_number: int | None = None
         """The last optimizer that was set up with these parameters."""
         self.companions: list[GradState] = []
-        """The states of that optimizer's parameters that are in no module. They are reduced whenever this one is."""
+        """The states of that optimizer's parameters that are in no module, which torch's `Join` cannot reduce."""
         self.gave_local_gradients = False
         """Whether `autograd.grad` or `torch.func` has given the loop this rank's own gradients since the last step."""
         self.reset()

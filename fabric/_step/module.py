@@ -218,7 +218,8 @@ class FabricModule(nn.Module):
         if torch_private.has_fsdp_units(self.module):
             raise UsageError(
                 "A model under FSDP cannot be copied, since each rank holds only shards. For an EMA, make the copy "
-                "before set-up, and pass it to fabric.setup_module() too: its shards then line up with the model's."
+                "before set-up, and pass it to fabric.setup_module() too: its shards then line up with the model's. "
+                "Freeze it only after that, so that it gets the model's dtypes."
             )
         module = copy.deepcopy(self.module, memo)
         record = ModuleRecord(GradSync(module))

@@ -412,7 +412,7 @@ def test_contexts_and_to_device(fabric):
             weight = nn.Linear(2, 2).weight
         assert (weight.dtype, weight.device) == (torch.bfloat16, fabric.device)
     with fabric.autocast():
-        assert torch.zeros(1).dtype == torch.bfloat16
+        assert torch.zeros(1).dtype == torch.float32
     moved = fabric.to_device({"output": Output(torch.ones(1), {"name": "x"}), "model": nn.Linear(1, 1)})
     assert moved["output"].value.device == moved["model"].weight.device == fabric.device
     assert (moved["output"].extras, torch.zeros(1).dtype) == ({"name": "x"}, torch.float32)
