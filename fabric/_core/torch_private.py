@@ -237,7 +237,8 @@ def child_slots(module: nn.Module) -> dict[str, Any]:
 
 def persistent_buffer_names(module: nn.Module) -> list[str]:
     """The names of the module's own buffers that are part of its state dict."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    names = module._buffers.keys()  # a TorchScript module's dict cannot be iterated
+    return [name for name in names if name not in module._non_persistent_buffers_set]
 
 
 def map_module_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
@@ -474,13 +475,6 @@ class ReversedDDP(nn.parallel.DistributedDataParallel):
         if self._rebuilds_buckets():
             return parameters[::-1], is_sparse[::-1]
         return parameters, is_sparse
-
-    def use_all_reduce_hook(self) -> None:
-        """Average through torch's own hook, which always divides a whole bucket.
-
-        Without one, a gradient that is not yet a view of its bucket is multiplied by 1/N, which rounds differently.
-        """
-        self._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.ALLREDUCE)
 
     def remove_hooks(self) -> None:
         """Stop reducing, for good."""
