@@ -51,7 +51,7 @@ def main(fabric: Fabric, out: str = "runs/digits.ckpt") -> None:
     model.eval()
     with torch.no_grad():
         right = torch.cat([model(images).argmax(1) == labels for images, labels in test])
-        right = fabric.gather(right, group=fabric.data_group)
+        right = fabric.gather(right)
     fabric.print(f"held-out accuracy: {right.float().mean():.1%} of {len(right)} digits")
     fabric.save(out, {"model": model})
 

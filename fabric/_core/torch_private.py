@@ -421,6 +421,11 @@ def is_inside_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def outside_torch_func() -> Any:
+    """A context in which no transform of `torch.func` wraps tensors, so that their memory can be read."""
+    return torch._C._DisableFuncTorch()
+
+
 def torch_function_modes() -> list[Any]:
     """The `TorchFunctionMode`s that are open, the innermost last."""
     return torch.overrides._get_current_function_mode_stack()

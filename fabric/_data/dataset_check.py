@@ -41,7 +41,8 @@ def check_same_dataset(dataset: Any, comm: Communicator) -> None:
                     f"The ranks' data sets differ: a {table.name} holds other samples on rank {rank} than on rank 0 at "
                     "the same indices, so some would be missed, and held-out ones could be trained on. Give each split "
                     "or shuffle the same seed on all ranks, as in random_split(data, sizes, generator=torch.Generator()"
-                    ".manual_seed(0)). If each rank has data of its own, pass use_distributed_sampler=False."
+                    ".manual_seed(0)): torch's own generator differs by rank while an iterator over a set-up loader "
+                    "is in use. If each rank has data of its own, pass use_distributed_sampler=False."
                 )
 
 

@@ -5,6 +5,7 @@ there, and the accelerator copies them to the device. A batch counts as consumed
 the device copy have read ahead never shows in the saved position.
 """
 
+import copy
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -243,6 +244,15 @@ class FabricLoader:
         if self._source.per_rank and state["world_size"] == self._source.ranks:
             return state["ranks"][self._source.rank]
         return max(state["ranks"], key=lambda rank_state: rank_state["position"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FabricLoader":
+        """A copy has its own data and position, but belongs to the same job."""
+        source = self._source
+        of_the_job = (self._passes.training, self._weights, source.rank_random, getattr(source, "check", None))
+        memo.update({id(part): part for part in of_the_job if part is not None})
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):

@@ -86,7 +86,7 @@ class PassTracker:
 
     def __init__(self, training: Training, shuffles: bool, on_first_use: Callable[[], None]) -> None:
         """`shuffles` is False if all orders of this loader are known to be equal."""
-        self._training = training
+        self.training = training
         self._shuffles = shuffles
         self._on_first_use = on_first_use
         self._current = Cursor.start_of(0)
@@ -159,7 +159,7 @@ class PassTracker:
             return False
         if self._has_side_passes and (run.start.position > 0 or run.batches > 1):
             return True
-        return run.steps.any() or (run.batches > 1 and not self._training.engine.has_optimizer())
+        return run.steps.any() or (run.batches > 1 and not self.training.engine.has_optimizer())
 
     def _begin_companion(self, loop: Pass) -> Pass:
         """Begin a side pass whose iterator existed before `loop` began. Its position is saved with that of `loop`."""
@@ -183,7 +183,7 @@ class PassTracker:
             start=start,
             previous=self._current,
             follows_peek=self._last_was_peek,
-            steps=StepsTaken(self._training),
+            steps=StepsTaken(self.training),
             is_side=is_side,
         )
 

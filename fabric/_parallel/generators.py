@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fabric._core import torch_private
 from fabric._core.seeds import derive
 from fabric.accelerators import Accelerator
 
@@ -115,4 +116,7 @@ class Generators:
 
 
 def _as_bytes(state: Any) -> bytes:
-    return state.numpy().tobytes() if isinstance(state, Tensor) else repr(state).encode()
+    if not isinstance(state, Tensor):
+        return repr(state).encode()
+    with torch_private.outside_torch_func():
+        return state.numpy().tobytes()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fabric._core import shards
+from fabric._core.torch_private import parameter_slots
 from fabric._parallel.generators import Fork, Generators
 from fabric._parallel.mesh import Mesh
 
@@ -102,7 +103,7 @@ def _split_layers(
         if not hasattr(child, "out_features"):
             yield from _split_layers(child, axes, (*parents, child))
             continue
-        weight: Any = getattr(getattr(child, "base_layer", child), "weight", None)
+        weight: Any = parameter_slots(getattr(child, "base_layer", child)).get("weight")
         if shards.is_sharded(weight):
             for name, placement in zip(weight.device_mesh.mesh_dim_names or (), weight.placements, strict=False):
                 if name in axes and placement.is_shard():

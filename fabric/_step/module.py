@@ -70,8 +70,12 @@ class FabricModule(nn.Module):
             _fabric_device=device,
             _fabric_marked={"training_step"},
             _fabric_is_copy=is_copy,
+            _fabric_converts_output=True,
         )
         self._fabric_follow(record)
+        if not precision.mixed and precision.dtype.itemsize == 2:  # what a part returns goes into 16-bit layers
+            for part in _set_up_parts(self.module):
+                vars(part)["_fabric_converts_output"] = False
 
     def _fabric_follow(self, record: ModuleRecord) -> None:
         """Take the record of the module's latest set-up."""
@@ -122,7 +126,8 @@ class FabricModule(nn.Module):
         if grad_sync.needs_init:
             torch.compiler.disable(check_initialized)(self.module)
             grad_sync.needs_init = False
-        return self._fabric_precision.convert_output(self._fabric_run_with_cast_inputs(function, args, kwargs))
+        output = self._fabric_run_with_cast_inputs(function, args, kwargs)
+        return self._fabric_precision.convert_output(output) if self._fabric_converts_output else output
 
     def _fabric_run_with_cast_inputs(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         precision = self._fabric_precision
@@ -145,7 +150,8 @@ class FabricModule(nn.Module):
                 output = method(*args, **kwargs)
         else:
             output = self._fabric_run_with_cast_inputs(method, args, kwargs)
-        output = precision.convert_method_output(output)
+        if self._fabric_converts_output:
+            output = precision.convert_method_output(output)
         if grad_sync.needs_init and computes:
             check_initialized(self.module)
         if grad_sync.is_distributed and torch.is_grad_enabled():
@@ -231,6 +237,12 @@ class FabricModule(nn.Module):
     @override
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copy.copy, (self.module,)  # a pickle holds the original, and opens without fabric
+
+
+def _set_up_parts(module: nn.Module) -> list[FabricModule]:
+    """The set-up modules among a module's descendants."""
+    children = [uncompiled(child) for owner in module.modules() for child in owner.children()]
+    return [child for child in children if isinstance(child, FabricModule)]
 
 
 def _wrap_forward(record: ModuleRecord, function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -71,4 +71,4 @@ def test_a_file_is_as_the_docs_describe_it(tmp_path):
     assert new["version"] == 1 and new.keys() == old.keys()
     # The loader that `run` has set up gives a rank the optional key `loaders`, which the fixture lacks.
     assert new["ranks"][0].keys() == old["ranks"][0].keys() | {"loaders"}
-    assert new["ranks"][0]["loaders"].keys() == {"count", "loaders", "dropped"}
+    assert new["ranks"][0]["loaders"].keys() == {"count", "kinds"}

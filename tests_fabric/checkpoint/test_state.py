@@ -167,10 +167,12 @@ def test_random_state_and_loss_scale_come_back_only_with_an_optimizer(kind, tmp_
     def draw():
         return random.random(), np.random.rand(), torch.rand(1).item()
 
-    def gradient(fabric, state):
+    def loss_scale(fabric, state):
         state["optimizer"].zero_grad()
-        fabric.backward(state["model"].embed.weight.sum())
-        return state["model"].embed.weight.grad[0, 0].item()
+        loss = state["model"].embed.weight.sum()
+        loss.retain_grad()
+        fabric.backward(loss)
+        return loss.grad.item()
 
     fabric = alone(kind, precision="16-mixed")
     state = new_state(fabric)
@@ -181,9 +183,9 @@ def test_random_state_and_loss_scale_come_back_only_with_an_optimizer(kind, tmp_
     fabric = alone(kind, precision="16-mixed")
     state = new_state(fabric)
     fabric.load(tmp_path / "a", {"model": state["model"]})
-    assert draw() != expected and gradient(fabric, state) == 2**16
+    assert draw() != expected and loss_scale(fabric, state) == 2**16
     fabric.load(tmp_path / "a", state)
-    assert draw() == expected and gradient(fabric, state) == 2**15
+    assert draw() == expected and loss_scale(fabric, state) == 2**15
 
 
 def test_a_state_with_no_optimizer_is_saved_as_given(tmp_path):

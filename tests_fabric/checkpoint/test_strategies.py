@@ -202,10 +202,13 @@ def test_ranks_that_disagree(fabric, tmp_path):
 def test_new_ranks_get_fresh_repeatable_seeds(written):
     def draw(fabric, path):
         fabric.load(path, new_state(fabric, seed=fabric.global_rank))
-        first = torch.rand(1).item()
+        first = in_a_forward(fabric)
         fabric.load(path, new_state(fabric, seed=7))
-        assert torch.rand(1).item() == first
+        assert in_a_forward(fabric) == first
         return first
+
+    def in_a_forward(fabric):
+        return tuple(fabric.setup(torch.nn.Dropout())(torch.ones(64, device=fabric.device)).tolist())
 
     assert len(set(JOBS["ddp3"].run(draw, written("ddp2")))) == 3
 

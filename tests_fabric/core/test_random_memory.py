@@ -55,7 +55,7 @@ class Noise(IterableDataset):
         return (draw() for _ in range(25))
 
 
-def test_a_replay_swaps_the_random_state_once():
+def test_a_replay_swaps_the_random_state_for_its_first_batch_and_once_for_the_rest():
     first, second = (Fabric(accelerator="cpu").setup_dataloader(DataLoader(Noise(), 2, collate_fn=list)) for _ in "ab")
     batches = iter(first)
     for _ in range(10):
@@ -64,5 +64,5 @@ def test_a_replay_swaps_the_random_state_once():
     with mock.patch.object(seeds.PrivateRandom, "__enter__", autospec=True, side_effect=ENTER) as enter:
         replayed = iter(second)
         rest = [next(replayed)]
-    assert enter.call_count == 1
+    assert enter.call_count == 2
     assert rest + list(replayed) == list(batches) and len(rest[0]) == 2

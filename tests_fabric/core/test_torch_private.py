@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -208,6 +208,28 @@ def test_where_fsdp_keeps_a_parameter(fabric):
     assert not torch_private.fsdp_has_made(record, model[0].bias) and not torch_private.fsdp_has_made(record, None)
 
 
+@pytest.mark.cpu_only("it builds its own mesh, on the CPU")
+@on_ranks(["fsdp2"])
+def test_the_dtypes_of_fsdps_gradients(fabric):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = nn.Linear(2, 2).requires_grad_(False)
+    weight, bias = torch_private.fsdp_parameters(
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    )
+    model(torch.ones(2))
+    model.reshard()
+    model.requires_grad_(True)
+    torch_private.fsdp_renew_dtypes(model)
+    model(torch.ones(2)).sum().backward()
+    assert model.weight.grad.dtype == torch.float32
+
+    weight.unsharded_accumulated_grad = torch.ones(2, 2)
+    model.unshard()
+    model.bias.grad = torch.ones(2, dtype=torch.bfloat16)
+    torch_private.fsdp_match_accumulated_dtype([weight, bias])
+    assert [grad.dtype for grad in torch_private.fsdp_unreduced_grads(bias)] == [torch.float32]
+
+
 def test_wrapped_modules():
     inner = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
     compiled = torch.compile(inner, backend="eager")
@@ -329,6 +351,17 @@ def test_an_inner_pass_can_queue_a_callback_for_the_end_of_the_outer_one():
     checkpoint(lambda x: x * weight, x, use_reentrant=True).backward()
     x.sum().backward()
     assert seen == [True]
+
+
+def test_memory_can_be_read_outside_a_transform():
+    outer = torch.ones(1)
+
+    def scaled(x):
+        with torch_private.outside_torch_func():
+            factor = float(outer.numpy()[0])
+        return x * factor
+
+    assert torch.func.grad(scaled)(torch.zeros(())) == 1
 
 
 def test_shapes_in_a_graph():

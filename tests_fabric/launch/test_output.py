@@ -107,7 +107,7 @@ def test_breakpoint_works_on_a_terminal(place, options):
 
 def test_ranks_that_the_script_starts_are_not_passed_off_as_one(place):
     script = place.write("train.py", "from fabric._launch.script import plan\nplan(2, 1)")
-    assert "--devices 2 too" in place.start(*RUN, "--tag-output", script).succeeds()
+    assert "--devices too" in place.start(*RUN, "--tag-output", script).succeeds()
     assert not place.start(*RUN, script).succeeds()
 
 

@@ -62,7 +62,7 @@ def test_an_object_that_holds_a_fabric_is_copied_and_pickled(fabric, tmp_path):
     if fabric.is_global_zero:
         with pytest.raises(UsageError, match="left behind"):
             other.log("loss", 1)
-    assert fabric.all_reduce(1, reduce_op="sum") == fabric.world_size
+    assert fabric.all_reduce(1, reduce_op="sum") == fabric.data_world_size
 
 
 def test_a_fabric_that_has_not_started_is_copied_for_launching():
@@ -172,7 +172,8 @@ def test_the_original_is_set_up_again_for_a_second_stage(fabric):
 def test_scaled_gradients_do_not_survive_a_second_set_up():
     fabric, net = Fabric(accelerator="cpu", precision="16-mixed"), nn.Linear(2, 1)
     model, _optimizer = fabric.setup(net, sgd(net))
-    fabric.backward(model(torch.ones(2)).sum())
+    with fabric.no_backward_sync(model):
+        fabric.backward(model(torch.ones(2)).sum())
     with pytest.raises(UsageError, match="zero_grad"):
         fabric.setup(net)
     net.zero_grad()
