@@ -41,7 +41,7 @@ class DDPGradSync(AllReduceGradSync):
         self._caller = _Caller(module)
         options = options | {"gradient_as_bucket_view": buckets.are_gradients, "process_group": buckets.process_group}
         self._ddp: _DDP | None = _DDP(self._caller, **options, init_sync=False)
-        self._ddp.register_comm_hook(buckets, Buckets.send)
+        self._ddp.register_comm_hook(buckets, Buckets.on_full)
         self._buckets = buckets
         self._prepared = False
         """Whether a forward has run through DDP, so that the next backward pass is to be reduced."""
@@ -75,6 +75,7 @@ class DDPGradSync(AllReduceGradSync):
 
     def _note_armed(self) -> None:
         self._armed = True
+        self._buckets.expect()
         if self._unused is not None:
             self._unused.begin_pass()
 
@@ -96,6 +97,7 @@ class DDPGradSync(AllReduceGradSync):
         if self._ddp is None:
             return
         self._ddp.remove_hooks()
+        self._buckets.close()
         if self._unused is not None:
             self._unused.close()
         self._ddp, self._unused, self._kept = None, None, KeptGradients([])
@@ -140,13 +142,18 @@ class DDPGradSync(AllReduceGradSync):
             self._prepared = False
 
     @override
+    def send_remaining(self) -> None:
+        if self._armed:
+            if self._unused is not None:
+                self._unused.fill_missed()
+            self._buckets.send(is_last=True)
+
+    @override
     def after_backward(self, may_reduce: bool) -> bool:
         if self._ddp is None or not self._armed:
             is_reduced = super().after_backward(may_reduce)
             self._prepared = False
             return is_reduced
-        if self._unused is not None:
-            self._unused.fill_missed()
         if not self._ddp.has_finished_reducing():
             raise UsageError(
                 "This backward pass did not reach every parameter that DDP expected, so DDP cannot finish reducing. "

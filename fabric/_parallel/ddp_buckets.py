@@ -1,17 +1,16 @@
 """Averaging DDP's buckets, although the ranks may fill them at different moments.
 
-A rank whose backward pass misses a parameter sends that bucket, and all later ones, only when the pass has ended. The
-other ranks send theirs in the middle of it. Two rules keep that from mixing up collectives, or from hanging:
+A rank whose backward pass misses a parameter fills that bucket, and all later ones, only when the pass has ended. The
+other ranks fill theirs in the middle of it. Three rules keep that from mixing up collectives, or from hanging:
 
-- Buckets share no process group with anything else that communicates during the pass, such as batch norm or another
-  model's buckets. A job with one model and no batch norm needs no group for that.
+- All ranks send buckets in one order: first those of the model that was set up last. Others are held back until then.
 - No rank waits for a bucket during the pass. DDP is told that each is done, and the wait comes afterwards.
+- Batch norm communicates during the pass too, as may a `gather` between two models. So a job that has batch norm, or
+  several models, has a process group for the buckets alone.
 """
 
-import itertools
 import weakref
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,55 +21,81 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from fabric._comm.communicator import Communicator
 from fabric._core.torch_private import BatchNorm
 
-_GROUPS: weakref.WeakKeyDictionary[Communicator, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
-"""For each job, the process groups that were made for buckets, and the `Buckets` that are alive by their number."""
+
+@dataclass
+class _Job:
+    """What the models of one job have in common."""
+
+    models: int = 0
+    own_group: Any = None
+    expected: "weakref.WeakSet[Buckets]" = field(default_factory=weakref.WeakSet)
+    """Those that the next backward pass may fill, until they have all been sent."""
+
+
+_JOBS: weakref.WeakKeyDictionary[Communicator, _Job] = weakref.WeakKeyDictionary()
 
 
 class Buckets:
     """Those of one DDP."""
 
-    def __init__(self, comm: Communicator, groups: list[Any], number: int, are_gradients: bool) -> None:
-        """`are_gradients` is DDP's `gradient_as_bucket_view`. `number` is an index into the job's `groups`."""
-        self._comm, self._groups, self._number, self.are_gradients = comm, groups, number, are_gradients
-        self._unfinished: list[Callable[[], Any]] = []
+    def __init__(self, comm: Communicator, job: _Job, are_gradients: bool) -> None:
+        """`are_gradients` is DDP's `gradient_as_bucket_view`."""
+        self._comm, self._job, self._number, self.are_gradients = comm, job, job.models, are_gradients
+        self._held: list[Tensor] = []
+        self._under_way: list[Any] = []
 
     @property
     def process_group(self) -> Any:
-        """The group that they are sent on. That changes when a job sets up its second model."""
-        return self._groups[self._number] if self._groups else self._comm.process_group
+        """The group that they are sent on. A later set-up may change it."""
+        return self._job.own_group or self._comm.process_group
 
-    def send(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """DDP's communication hook, which it calls when a bucket is full."""
+    def expect(self) -> None:
+        """Called whenever DDP's reducer is armed."""
+        self._job.expected.add(self)
+
+    def on_full(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """DDP's communication hook."""
         if not self.are_gradients:  # DDP must wait after all, to copy the averages out
             return allreduce_hook(self.process_group, bucket)
-        buffer = bucket.buffer()
-        if self._comm.uses_shared_memory:  # the cores that reduce are those that compute, so nothing would overlap
-            self._unfinished.append(partial(self._comm.average_, buffer))
-        else:
-            work: Any = dist.all_reduce(buffer.div_(self._comm.size), group=self.process_group, async_op=True)
-            self._unfinished.append(work.wait)
+        self._held.append(bucket.buffer())
+        if not any(other._number > self._number for other in self._job.expected):
+            self.send(is_last=bucket.is_last())
         done: torch.futures.Future[Tensor] = torch.futures.Future()
-        done.set_result(buffer)
+        done.set_result(bucket.buffer())
         return done
 
+    def send(self, is_last: bool) -> None:
+        """Begin to average the full buckets. In shared memory nothing would overlap, so `finish` does all the work."""
+        while self._held and not self._comm.uses_shared_memory:
+            buffer = self._held.pop(0).div_(self._comm.size)
+            self._under_way.append(dist.all_reduce(buffer, group=self.process_group, async_op=True))
+        if is_last:
+            self._job.expected.discard(self)
+
     def finish(self) -> None:
-        """Have each bucket that was sent hold its average. All ranks call this for their models in the same order."""
-        while self._unfinished:
-            self._unfinished.pop(0)()
+        """Have each bucket hold its average. Called once all the models of the pass have sent theirs."""
+        while self._under_way:
+            self._under_way.pop(0).wait()
+        while self._held:
+            self._comm.average_(self._held.pop(0))
+
+    def close(self) -> None:
+        """Called when DDP steps aside, so that no other model holds its buckets back for these."""
+        self._job.expected.discard(self)
 
 
 def new_buckets(module: nn.Module, comm: Communicator, are_gradients: bool) -> Buckets | None:
-    """All ranks call this at set-up. Returns None if the module needs a process group that they cannot make."""
-    if comm.size == 1 or (comm.uses_shared_memory and are_gradients):
-        return Buckets(comm, [], 0, are_gradients)
-    groups, users = _GROUPS.setdefault(comm, ([], weakref.WeakValueDictionary()))
-    # The number of a model that is gone on all ranks is used again, so that a sweep does not pile up groups.
-    taken: set[int] = set().union(*comm.all_gather_object(set(users)))
-    number = next(number for number in itertools.count() if number not in taken)
-    if number > 0 or any(isinstance(part, BatchNorm) for part in module.modules()):
+    """All ranks call this at set-up. Returns None if the module's buckets could not keep the rules."""
+    job = _JOBS.setdefault(comm, _Job())
+    if job.models and not are_gradients:
+        return None
+    needs_group = job.models > 0 or any(isinstance(part, BatchNorm) for part in module.modules())
+    uses_group = comm.size > 1 and not (comm.uses_shared_memory and are_gradients)
+    if needs_group and uses_group and job.own_group is None:
         if comm.size < dist.get_world_size():  # only the whole job can make a group
             return None
-        while len(groups) <= number:
-            groups.append(dist.new_group(timeout=comm.timeout, backend=comm.backend))
-    buckets = users[number] = Buckets(comm, groups, number, are_gradients)
-    return buckets
+        job.own_group = dist.new_group(timeout=comm.timeout, backend=comm.backend)
+        # NCCL connects at the first collective, and blocks until all ranks are there.
+        dist.all_reduce(torch.zeros(1, device=comm.device), group=job.own_group)
+    job.models += 1
+    return Buckets(comm, job, are_gradients)

@@ -97,6 +97,9 @@ class GradSync:
         """Whether the backward pass that has just run reached the module without yet giving any `.grad` a value."""
         return False
 
+    def send_remaining(self) -> None:
+        """Called before any `after_backward` of a pass, latest model first, to send what other ranks sent during it."""
+
     def after_backward(self, may_reduce: bool) -> bool:
         """Called after a backward pass that reached the module. Returns whether the pass has synchronised it."""
         return self.sync_enabled

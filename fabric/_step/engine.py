@@ -339,6 +339,8 @@ class GradientEngine:
     ) -> list[GradState]:
         """Reduce, record the pass, and make final what it has synchronised. Returns the states that it counts for."""
         grad_syncs = [grad_sync for grad_sync in self.registry.grad_syncs if grad_sync in self._reached]
+        for grad_sync in reversed(grad_syncs):
+            grad_sync.send_remaining()
         is_reduced = {g: g.after_backward(may_reduce) for g in grad_syncs if not g.is_outside_models}
         if is_reduced:
             synchronises = any(is_reduced.values())

@@ -119,8 +119,8 @@ def test_two_models_of_one_pass_may_drop_layers_on_different_ranks(fabric):
         return decoder(encoder(inputs, dropped[0] == rank), dropped[1] == rank).square().mean()
 
     for backward in (fabric.backward, torch.Tensor.backward):
-        for dropped in [(None, 0), (1, 0)]:
-            plain, own = models(), [fabric.setup(model) for model in models()]
+        for dropped, order in [((None, 0), 1), ((1, 0), 1), ((1, 0), -1)]:
+            plain, own = models(), [fabric.setup(model) for model in models()[::order]][::order]
             (sum(loss(*plain, rank, dropped) for rank in range(2)) / 2).backward()
             backward(loss(*own, fabric.global_rank, dropped))
             assert_close(*([p.grad for model in pair for p in model.parameters()] for pair in (own, plain)))
