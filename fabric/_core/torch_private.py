@@ -384,12 +384,12 @@ def is_inside_autograd_node() -> bool:
 def queue_after_outer_backward(callback: Callable[[], None]) -> None:
     """Where `is_inside_autograd_node`: have `callback` run at the end of the pass that the node belongs to."""
 
-    def queue(_: Any) -> None:
+    def _queue(_: Any) -> None:
         handle.remove()
         queue_after_backward(callback)
 
     following = next(node for node, _ in torch._C._current_autograd_node().next_functions if node is not None)
-    handle = following.register_prehook(queue)
+    handle = following.register_prehook(_queue)
 
 
 def has_scalar_output(node: Any) -> bool:
