@@ -113,10 +113,11 @@ def test_replicas_share_each_batch_and_reduce_once_a_step(fabric):
     loader = fabric.setup_dataloader(DataLoader(torch.arange(16.0)[:, None], 2, shuffle=True))
     transport, calls, seen = fabric.strategy.comm.transport, [], []
     transport.average = lambda tensor, real=transport.average: calls.append(real(tensor))
-    for batch in loader:
-        fabric.backward(model(batch).sum())
+    for number, batch in enumerate(loader, 1):
+        assert not calls
+        with fabric.no_backward_sync(model, enabled=number < len(loader)):
+            fabric.backward(model(batch).sum())
         seen += batch.cpu().flatten().tolist()
-    assert not calls
     fabric.clip_gradients(model, optimizer, max_norm=1)
     if fabric.is_global_zero:  # this rank alone waits for its device, while the others wait for it
         fabric.accelerator.fetch(model.weight.grad)(True)
