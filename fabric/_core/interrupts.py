@@ -19,8 +19,6 @@ import threading
 from threading import get_ident
 from typing import Protocol
 
-from typing_extensions import override
-
 
 class Agreement(Protocol):
     """How the ranks of a job choose where to raise. The main thread makes all of these calls."""
@@ -129,41 +127,31 @@ def before_next_batch() -> None:
 
 
 class _Hold:
-    """A hold as a context. `begins` and `ends` are its events for `Agreement.note`."""
+    """A hold as a context. `begins` and `ends` are its events for `Agreement.note`.
 
-    def __init__(self, begins: str = "", ends: str = "") -> None:
-        self._begins, self._ends = begins, ends
+    A firm one lasts however long its work takes. Any other gives way once the ranks' time to agree has run out.
+    """
+
+    def __init__(self, begins: str = "", ends: str = "", is_firm: bool = False) -> None:
+        self._begins, self._ends, self._is_firm = begins, ends, is_firm
 
     def __enter__(self) -> None:
-        if begin_hold() and _state.agreement is not None:
-            _state.agreement.note(self._begins)
+        if begin_hold():
+            if _state.agreement is not None:
+                _state.agreement.note(self._begins)
+            _state.firm_holds += self._is_firm
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if get_ident() == _state.main_thread:
+            _state.firm_holds -= self._is_firm
             if _state.agreement is not None:
                 _state.agreement.note(self._ends)
             end_hold(error is not None)
 
 
-class _FirmHold(_Hold):
-    """A hold that lasts however long its work takes. Any other gives way once the ranks' time to agree has run out."""
-
-    @override
-    def __enter__(self) -> None:
-        _Hold.__enter__(self)
-        if get_ident() == _state.main_thread:
-            _state.firm_holds += 1
-
-    @override
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if get_ident() == _state.main_thread:
-            _state.firm_holds -= 1
-        _Hold.__exit__(self, kind, error, traceback)
-
-
 during_backward = _Hold("backward")
-during_step = _FirmHold("step", "step ended")
-during_checkpoint = _FirmHold(ends="checkpoint ended")
+during_step = _Hold("step", "step ended", is_firm=True)
+during_checkpoint = _Hold(ends="checkpoint ended", is_firm=True)
 
 
 def _reset_in_child() -> None:

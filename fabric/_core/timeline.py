@@ -139,7 +139,7 @@ class Timeline:
         """Yield the batches, with a span for the fetching of each."""
         while True:
             try:
-                batch = self._fetch(batches)
+                batch = self._fetch(batches) if self.is_recording() else next(batches)
             except StopIteration:
                 return
             yield batch

@@ -152,7 +152,7 @@ LAUNCHERS = {"fabric run": RUN, "torchrun": [*TORCHRUN, "--standalone", "--local
 def test_a_restart_continues_the_run_and_another_job_has_its_own(launcher, place):
     script = place.write("train.py", SCRIPT)
     output = place.start(*LAUNCHERS[launcher], "--max-restarts", 1, script, CHECKPOINTS="first").succeeds()
-    assert "keeps attempt=0" in output
+    assert "keeps the parameter attempt=0" in output
     place.empties()
     history = [(1, 1), (2, 0.5), (2, 0.5), (3, 1 / 3)]
     (run,) = wandb_runs().values()
