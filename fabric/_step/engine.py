@@ -21,6 +21,7 @@ from fabric._parallel.grad_sync import GradSync, unsupported_in_join
 from fabric._step import parameter_hooks, second_order
 from fabric._step.final import Finalizer
 from fabric._step.grad_state import GradState, Phase, gradient_marks
+from fabric._step.gradient_noise import GradientNoise
 from fabric._step.registry import ModuleRecord, OptimizerRecord, Registry
 from fabric._step.share_hooks import ShareHooks
 from fabric._step.strays import Strays
@@ -38,6 +39,7 @@ class GradientEngine:
         self.weights = Weights(strategy)
         self.finalizer = Finalizer(strategy, self.registry, self.weights)
         self.loss_scale, self.late_checks = self.finalizer.loss_scale, self.finalizer.late_checks
+        self.noise = GradientNoise(strategy)
         self.fast_path = self.loss_scale is None and not strategy.accelerator.ends_steps
         self.uses_weights = False
         self.backwards = 0
@@ -363,6 +365,7 @@ class GradientEngine:
                 state.observe()
         require_one_kind(counted)
         self.finalizer.after_pass(to_finalize, exact)
+        self.noise.after_pass()
         if self._creates_graph and self._comm.size > 1:
             second_order.refuse_differentiation(p for s in counted if s.grad_sync.is_distributed for p in s.parameters)
         return counted

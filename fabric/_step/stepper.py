@@ -163,6 +163,7 @@ class Stepper:
 
     def _step_without_closure(self, call_step: Callable[[], Any]) -> Any:
         record = self._record
+        self._engine.noise.before_step(record.states)
         self.finalize()
         overflowed = self._overflowed()
         skips_on_device = overflowed is not None and self._can_skip_on_device()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 from fabric import Fabric
 from fabric.errors import UsageError
@@ -116,6 +117,21 @@ def test_gradients_that_were_saved_final_may_be_clipped_after_the_load(fabric, t
         optimizer.step()
         results.append(weights(model))
     assert_same(*results)
+
+
+@on_ranks(["ddp2", "ddp3-gloo"])
+def test_noise_on_the_gradients_is_added_once_and_keeps_the_replicas_equal(fabric):
+    fabric.seed_everything(0)
+    model = nn.Linear(100, 100, bias=False)
+    nn.init.zeros_(model.weight)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=1))
+    for inputs in fabric.setup_dataloader(DataLoader(torch.zeros(4 * fabric.world_size, 100))):
+        optimizer.zero_grad()
+        fabric.backward(model(inputs).sum())
+        model.weight.grad.data.add_(torch.randn_like(model.weight))
+        optimizer.step()
+    assert fabric.diverged_parameters(model) == []
+    assert model.weight.var().item() == pytest.approx(4, rel=0.05)
 
 
 class ElementsOfLists(TorchDispatchMode):
