@@ -33,9 +33,9 @@ def disagreement(engine: GradientEngine, capture: Capture) -> str | None:
     shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
     return (
         f"The replicas of {len(names)} parameter(s) have diverged, and differ between ranks: {shown}. Look for code "
-        "that changes weights or gradients on some ranks only, or for a faulty device: "
-        "fabric.diverged_parameters(model) checks this at any step. A tensor that each rank updates by itself "
-        "belongs in a buffer."
+        "that changes weights or gradients on some ranks only or at random (draw in fabric.shared_rng()), or for a "
+        "faulty device: fabric.diverged_parameters(model) checks this at any step. A tensor that each rank updates "
+        "by itself belongs in a buffer."
     )
 
 
