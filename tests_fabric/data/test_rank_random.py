@@ -382,6 +382,7 @@ def _first_numbers(fabric):
     return fabric.gather([[random.random(), np.random.rand(), torch.rand(()).item()]])
 
 
+@pytest.mark.cpu_only("a process that has used a GPU cannot fork ranks")
 @pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_launched_ranks_follow_the_latest_seed(start_method):
     Fabric.seed_everything(0)
