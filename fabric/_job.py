@@ -21,6 +21,7 @@ from fabric._comm import group
 from fabric._comm.reports import RETURN
 from fabric._core import seeds, shards, tree
 from fabric._core.config import Config
+from fabric._core.log import logger
 from fabric._core.packing import pack, unpack
 from fabric._launch import script, worker
 from fabric._launch.cluster import FABRIC_RUN, LAUNCH, detect
@@ -71,7 +72,10 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
     problems = [packed.problem] if packed.problem else []
     not_copied = []
     for module, weights in zip(_modules(args, kwargs), all_weights, strict=False):
-        if not (problem := _copy_back(module, weights)) or _holds_weights(result, module):
+        if not (problem := _copy_back(module, weights)):
+            continue
+        if _holds_weights(result, module):
+            logger.info("the %s that was passed to launch() is unchanged: %s", type(module).__name__, problem)
             continue
         with contextlib.suppress(Exception):  # if they have not arrived, that is the problem
             not_copied.append(unpack(weights.skeleton, weights.tensors))

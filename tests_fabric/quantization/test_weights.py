@@ -198,7 +198,7 @@ def test_param_dtype_leaves_them_alone_too():
 @on_ranks(["single", "fsdp2"])
 def test_a_filter_keeps_a_weight_with_its_scales(fabric, tmp_path):
     for form in formats():
-        first, second = set_up(fabric, form)["model"], set_up(fabric, form, seed=1)["model"]
+        first, second = (fabric.setup(quantized_model(form, seed)) for seed in (0, 1))
         own = output(second)
         for step, keep in enumerate([lambda name, _: "absmax" in name, lambda name, _: name.endswith(("t", "bias"))]):
             fabric.checkpoint(tmp_path / form, {"model": first}, step=step, filter={"model": keep})

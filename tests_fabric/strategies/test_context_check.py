@@ -147,6 +147,7 @@ def _real_models(fabric, accepted, refused):
             train(fabric, model, optimizer, batches(1))
 
 
+@pytest.mark.cpu_only("on a GPU, transformers runs experts with kernels that the simulator lacks")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_transformers_models(precision):
     transformers = pytest.importorskip("transformers")
@@ -160,7 +161,6 @@ def test_transformers_models(precision):
         )
 
     experts = llama("Mixtral", num_local_experts=4, output_router_logits=True, attention_dropout=0.2)
-    experts.set_experts_implementation("eager")  # by default it is chosen from properties that only real GPUs have
     # No rank's part reaches this floor_scale, but the whole sequence does.
     refused = [("attn_temperature_tuning.*floor_scale=12", llama4(LENGTH))]
     mesh_job("context=2").run(_real_models, [experts, llama4(8192)], refused, precision=precision)

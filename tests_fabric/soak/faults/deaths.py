@@ -66,12 +66,13 @@ def weights_that_cannot_be_copied_back(attempt):
         training.resume()
         training.train(1)
         module[0] = torch.nn.Linear(3, 3)
-        return training.step, fabric.full_state_dict(training.model)
+        # A state dict in the result would show that the caller does not rely on `module`.
+        return training.step, list(fabric.full_state_dict(training.model).items())
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match="could not be copied back") as caught:
         patch.chdir(attempt.folder)
         attempt.setting.fabric().launch(replace_a_layer, torch.nn.Sequential(torch.nn.Linear(2, 2)))
     attempt.struck()
     step, weights = caught.value.result
-    if not are_right(weights, step):
+    if not are_right(dict(weights), step):
         attempt.findings.add("wrong weights", "in the result of launch()")
