@@ -74,10 +74,7 @@ def test_a_machine_is_killed_and_comes_back_and_each_sample_is_trained_on_once(p
     for job in (host, second, third):
         job.succeeds()
     seen = json.loads(host.output.rpartition("seen ")[2].splitlines()[0])
-    earlier, last_step = [sample for step in seen[:-1] for sample in step], seen[-1]
-    assert len(set(earlier)) == len(earlier) and {*earlier, *last_step} == set(range(SAMPLES))
-    left = SAMPLES - len(earlier)
-    assert len(last_step) == left + -left % 3  # an epoch's last step is padded, to divide among the ranks
+    assert sorted(sample for step in seen for sample in step) == list(range(SAMPLES))
     logs = [(place.folder / f"logs/rank{rank}.log").read_text() for rank in range(3)]
     assert re.findall(r"training on (\d)", logs[0])[-3:] == ["3", "2", "3"] and "was lost" in logs[0]
     assert logs[2].count("rank 2 of 3 starts") == 2
