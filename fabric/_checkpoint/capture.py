@@ -101,7 +101,8 @@ class Capture:
         if self._errors:
             raise self._errors[0]
         self._check_same_steps()
-        if isinstance(self._strategy, ZeROStrategy):
+        # Where only some ranks train, a save by all of them has an engine with no optimizer, and other strategies.
+        if isinstance(self._strategy, ZeROStrategy) and self._engine.has_optimizer():
             zero_shards.merge(saved, self._strategy.comm)
         if self._optimizers:
             saved[KEY] = self._training_state()
