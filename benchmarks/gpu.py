@@ -68,7 +68,7 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 def with_raw_torch(model: nn.Module, strategy: str, fabric: Fabric) -> Trainer:
     if strategy == "ddp":
-        model = nn.parallel.DistributedDataParallel(model, [fabric.device], gradient_as_bucket_view=True)
+        model = nn.parallel.DistributedDataParallel(model, [fabric.device])
     elif strategy == "fsdp":
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
         for module in (*model.blocks, model):

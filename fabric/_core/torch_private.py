@@ -31,6 +31,11 @@ tree_unflatten = _pytree.tree_unflatten
 # Tensors
 
 
+def foreach_clone(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies with the same strides, in one kernel launch."""
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
 def version(tensor: Tensor) -> int:
     """A counter that grows with each in-place change, except one made through `.data`."""
     return tensor._version
@@ -68,16 +73,6 @@ def wrap_subclass(kind: Any, inner: dict[str, Tensor], context: Any, shape: Iter
     tensor = kind.__tensor_unflatten__(inner, context, meta.shape, meta.stride())
     device = next(iter(inner.values())).device
     return tensor if tensor.device == device else tensor.to(device)  # the context may name a device
-
-
-def tensor_users(tensor: Any) -> int:
-    """How many references to the tensor torch holds, such as a `.grad` that it is. Python's count as one."""
-    return tensor._use_count()
-
-
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """A count that is one higher for each tensor that uses this memory."""
-    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
@@ -395,20 +390,6 @@ def queue_after_outer_backward(callback: Callable[[], None]) -> None:
 def has_scalar_output(node: Any) -> bool:
     """Whether the operation that made this node of a graph returned one tensor, of no dimensions."""
     return [list(output.shape) for output in node._input_metadata] == [[]]
-
-
-def is_returning_gradients(parameters: Iterable[Tensor]) -> bool:
-    """From inside a backward pass: whether it is `torch.autograd.grad`, asked for any of these parameters."""
-    for parameter in parameters:
-        if not parameter.requires_grad:
-            continue
-        accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
-        try:
-            if torch._C._will_engine_execute_node(accumulator):
-                return False
-        except RuntimeError:  # torch's answer for a leaf whose gradient is returned rather than accumulated
-            return True
-    return False
 
 
 def has_saved_tensors_hooks() -> bool:

@@ -19,10 +19,9 @@ from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
 from fabric._core.log import logger
-from fabric._core.torch_private import ReversedDDP, child_slots, is_inside_torch_func, parameter_slots
+from fabric._core.torch_private import ReversedDDP, child_slots, foreach_clone, is_inside_torch_func, parameter_slots
 from fabric._parallel.ddp_buckets import Buckets
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
-from fabric._parallel.kept_gradients import KeptGradients
 from fabric._parallel.unused_parameters import UnusedParameters
 from fabric.errors import UsageError
 
@@ -39,7 +38,9 @@ class DDPGradSync(AllReduceGradSync):
         super().__init__(module, comm, broadcast_buffers)
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         self._caller = _Caller(module)
-        options = options | {"gradient_as_bucket_view": buckets.are_gradients, "process_group": buckets.process_group}
+        # DDP always gets views, so that it never waits for a bucket. By default the averages are copied out afterwards.
+        self._copies_out = not options.get("gradient_as_bucket_view", False)
+        options = options | {"gradient_as_bucket_view": True, "process_group": buckets.process_group}
         self._ddp: _DDP | None = _DDP(self._caller, **options, init_sync=False)
         self._ddp.register_comm_hook(buckets, Buckets.on_full)
         self._buckets = buckets
@@ -50,7 +51,6 @@ class DDPGradSync(AllReduceGradSync):
         finds_unused_itself = self._ddp.find_unused_parameters or self._ddp.static_graph
         self._unused = None if finds_unused_itself else UnusedParameters(module, trained, comm)
         self._bucketed = _Snapshot(module, trained)
-        self._kept = KeptGradients(self._bucketed.parameters if buckets.are_gradients else [])
         self._frozen_at_setup = [parameter for parameter in self.parameters if not parameter.requires_grad]
 
     @override
@@ -100,7 +100,7 @@ class DDPGradSync(AllReduceGradSync):
         self._buckets.close()
         if self._unused is not None:
             self._unused.close()
-        self._ddp, self._unused, self._kept = None, None, KeptGradients([])
+        self._ddp = self._unused = None
         self._prepared = self._armed = False
         self._bucketed.release()
 
@@ -118,8 +118,6 @@ class DDPGradSync(AllReduceGradSync):
     def on_first_gradient(self, creates_graph: bool) -> None:
         if creates_graph:
             self._stop_overlapping("DDP's buckets cannot hold gradients that have a graph")
-        elif self._armed:
-            self._kept.save()
 
     @override
     def will_reduce(self) -> bool:
@@ -161,9 +159,10 @@ class DDPGradSync(AllReduceGradSync):
             )
         self._prepared = self._armed = False
         self._buckets.finish()
-        self._kept.restore()
         if self._unused is not None:
             self._unused.end_pass()
+        if self._copies_out:
+            _give_own_memory(self._bucketed.parameters)
         average_gradients(self._frozen_at_setup, self.comm)  # any that were unfrozen since are in no bucket
         self.broadcast_buffers()
         return True
@@ -182,6 +181,14 @@ class DDPGradSync(AllReduceGradSync):
                 f"to the checkpoint, or use {_NO_OVERLAP}."
             )
         return None
+
+
+@torch.no_grad()
+def _give_own_memory(parameters: list[Tensor]) -> None:
+    """A loop may keep a `.grad` across `zero_grad()`, as in plain PyTorch. The next pass would write into a view."""
+    views = {parameter: grad for parameter in parameters if (grad := parameter.grad) is not None}
+    for parameter, copy in zip(views, foreach_clone(list(views.values())), strict=True):
+        parameter.grad = copy
 
 
 class _DDP(ReversedDDP):

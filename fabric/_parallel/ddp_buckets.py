@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from fabric._comm.communicator import Communicator
 from fabric._core.torch_private import BatchNorm
@@ -38,9 +37,8 @@ _JOBS: weakref.WeakKeyDictionary[Communicator, _Job] = weakref.WeakKeyDictionary
 class Buckets:
     """Those of one DDP."""
 
-    def __init__(self, comm: Communicator, job: _Job, are_gradients: bool) -> None:
-        """`are_gradients` is DDP's `gradient_as_bucket_view`."""
-        self._comm, self._job, self._number, self.are_gradients = comm, job, job.models, are_gradients
+    def __init__(self, comm: Communicator, job: _Job) -> None:
+        self._comm, self._job, self._number = comm, job, job.models
         self._held: list[Tensor] = []
         self._under_way: list[Any] = []
 
@@ -55,8 +53,6 @@ class Buckets:
 
     def on_full(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """DDP's communication hook."""
-        if not self.are_gradients:  # DDP must wait after all, to copy the averages out
-            return allreduce_hook(self.process_group, bucket)
         self._held.append(bucket.buffer())
         if not any(other._number > self._number for other in self._job.expected):
             self.send(is_last=bucket.is_last())
@@ -84,13 +80,11 @@ class Buckets:
         self._job.expected.discard(self)
 
 
-def new_buckets(module: nn.Module, comm: Communicator, are_gradients: bool) -> Buckets | None:
+def new_buckets(module: nn.Module, comm: Communicator) -> Buckets | None:
     """All ranks call this at set-up. Returns None if the module's buckets could not keep the rules."""
     job = _JOBS.setdefault(comm, _Job())
-    if job.models and not are_gradients:
-        return None
     needs_group = job.models > 0 or any(isinstance(part, BatchNorm) for part in module.modules())
-    uses_group = comm.size > 1 and not (comm.uses_shared_memory and are_gradients)
+    uses_group = comm.size > 1 and not comm.uses_shared_memory
     if needs_group and uses_group and job.own_group is None:
         if comm.size < dist.get_world_size():  # only the whole job can make a group
             return None
@@ -98,4 +92,4 @@ def new_buckets(module: nn.Module, comm: Communicator, are_gradients: bool) -> B
         # NCCL connects at the first collective, and blocks until all ranks are there.
         dist.all_reduce(torch.zeros(1, device=comm.device), group=job.own_group)
     job.models += 1
-    return Buckets(comm, job, are_gradients)
+    return Buckets(comm, job)

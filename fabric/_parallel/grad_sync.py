@@ -58,6 +58,11 @@ class GradSync:
         """Whether other ranks may have finished inside `Join`, where they answer a full reduction and nothing else."""
         return self.joinable is not None and torch_private.is_join_enabled(self.joinable)
 
+    @property
+    def keeps_local_gradients(self) -> bool:
+        """Whether a pass under `no_backward_sync` leaves `.grad` with other values than the ranks' mean."""
+        return False
+
     def wrap_forward(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         """Wrap the module's call, or a marked method, so that its backward pass is reduced."""
         return function
@@ -141,6 +146,11 @@ class AllReduceGradSync(GradSync):
         super().__init__(module)
         self.comm = comm
         self._buffers = persistent_buffers(module) if broadcast_buffers else {}
+
+    @property
+    @override
+    def keeps_local_gradients(self) -> bool:
+        return self.comm.size > 1 and not self.backward_communicates
 
     @override
     def wrap_forward(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:

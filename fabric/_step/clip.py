@@ -1,19 +1,15 @@
 """The norm of a whole gradient, however it is sharded, and clipping by it."""
 
 import math
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fabric._comm.communicator import Communicator
-from fabric._core import exit_hooks, shards, torch_private
+from fabric._core import shards, torch_private
 from fabric.errors import NonFiniteError
-from fabric.strategies import Strategy
-
-_PendingValue = Callable[[bool], Tensor | None]
 
 
 def total_norm(gradients: Iterable[Tensor], order: float, comm: Communicator) -> Tensor:
@@ -65,29 +61,6 @@ def clip_(gradients: Iterable[Tensor], norm: Tensor, max_norm: float | None, max
     elif max_value and values:
         torch_private.foreach_clamp_min_(values, -max_value)
         torch_private.foreach_clamp_max_(values, max_value)
-
-
-class LateChecks:
-    """Checks a value of the device once it has reached the host, so that no step waits for the device."""
-
-    def __init__(self, strategy: Strategy) -> None:
-        self._accelerator = strategy.accelerator
-        self._pending: list[tuple[_PendingValue, Callable[[Tensor], None]]] = []
-        if strategy.root_device.type != "cpu":
-            exit_hooks.at_end(partial(self.check, wait=True))
-
-    def add(self, value: Tensor, require: Callable[[Tensor], None]) -> None:
-        """Call `require(value)`, which may raise: now if the value is on the host, and otherwise at a later call."""
-        self._pending.append((self._accelerator.to_host_async(value), require))
-        self.check(wait=False)
-
-    def check(self, wait: bool) -> None:
-        """Check the values that have arrived or, with `wait`, all of them."""
-        while self._pending and (value := self._pending[0][0](wait)) is not None:
-            _, require = self._pending.pop(0)
-            following, self._pending = self._pending, []  # after an error, those that follow have the same cause
-            require(value)
-            self._pending = following
 
 
 def require_finite(norm: Tensor) -> None:

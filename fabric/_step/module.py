@@ -21,7 +21,6 @@ from fabric._core.torch_private import uncompiled
 from fabric._parallel import own_export
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.init import check_initialized
-from fabric._step import local_gradients
 from fabric._step.registry import ModuleRecord
 from fabric.errors import ConfigError, UsageError
 
@@ -103,6 +102,13 @@ class FabricModule(nn.Module):
         return self._fabric_forward(*args, **kwargs)
 
     __call__ = forward  # the original runs its hooks itself
+
+    @override
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """The original's, which also ends the sums of `backward(weight=...)`."""
+        for record in (self._fabric_record, *self._fabric_record.parts):
+            record.before_zero_grad(record.states)
+        self.module.zero_grad(*args, **kwargs)
 
     def mark_forward_method(self, method: Callable[..., Any] | str) -> None:
         """Say that a method trains, so that gradients through it are synchronised as those of `forward` are.
@@ -246,7 +252,7 @@ def _set_up_parts(module: nn.Module) -> list[FabricModule]:
 
 
 def _wrap_forward(record: ModuleRecord, function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return local_gradients.watching(record.with_own_numbers(record.grad_sync.wrap_forward(function, name)), record)
+    return record.with_own_numbers(record.grad_sync.wrap_forward(function, name))
 
 
 def _refuse_training(output: Any, grad_sync: GradSync, name: str) -> None:
@@ -292,5 +298,5 @@ def _delegate(name: str) -> Callable[..., Any]:
 # nn.Module's own methods are found on the class before __getattr__ is asked, and the user may have overridden them.
 for _name, _value in vars(nn.Module).items():
     _is_called_from_outside = not _name.startswith("_") or _name in torch_private.MODULE_METHODS_THAT_PARENTS_CALL
-    if inspect.isfunction(_value) and _is_called_from_outside and _name != "forward":
+    if inspect.isfunction(_value) and _is_called_from_outside and _name not in ("forward", "zero_grad"):
         setattr(FabricModule, _name, _delegate(_name))

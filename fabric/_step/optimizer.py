@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,8 +18,6 @@ from typing_extensions import override
 from fabric._core import interrupts, torch_private
 from fabric._parallel.optim import parameters_of, state_of
 from fabric._step.engine import GradientEngine
-from fabric._step.fp32_step import standing_in
-from fabric._step.grad_state import gradient_marks
 from fabric._step.registry import OptimizerRecord
 from fabric._step.stepper import Stepper
 from fabric.errors import UsageError
@@ -98,7 +96,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
                 result = own_step(*args, **kwargs)
                 record.stepped_at = engine.backwards
                 if not engine.backwards:
-                    record.stepped_on = gradient_marks(record.parameters)
+                    record.note_stepped_gradients()
             else:
                 result = stepper.step(own_step, args, kwargs)
         except (KeyboardInterrupt, SystemExit):  # a second Ctrl-C, or the script's own signal handler
@@ -115,26 +113,24 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
     def zero_grad(*args: Any, **kwargs: Any) -> Any:
         if engine.fast_path:
             return own_zero_grad(*args, **kwargs)
-        engine.finalizer.note_cleared(record.states)
-        for state in record.states:
-            state.reset()
-        with record.step.clearing():
+        engine.before_zero_grad(record.states)
+        with record.running(), record.step.clearing():
             return own_zero_grad(*args, **kwargs)
 
     def state_dict(*args: Any, **kwargs: Any) -> Any:
-        return record.step.on_state_dict(own["state_dict"](*args, **kwargs))
+        with record.running():
+            return record.step.on_state_dict(own["state_dict"](*args, **kwargs))
 
     def load_state_dict(*args: Any, **kwargs: Any) -> Any:
         record.step.check_is_whole(args[0] if args else kwargs.get("state_dict"))
-        # torch casts state to its parameter's dtype, so it must be shown fp32 ones.
-        in_fp16 = [p for p in parameters_of(optimizer) if p.dtype == torch.float16 and engine.loss_scale]
-        with standing_in(optimizer, {p: torch.empty(0, dtype=torch.float32, device=p.device) for p in in_fp16}):
+        with record.running(), stepper.scaled.loading() if stepper.scaled else nullcontext():
             result = own["load_state_dict"](*args, **kwargs)
         drop_foreign_state(record)
         return result
 
     def add_param_group(*args: Any, **kwargs: Any) -> Any:
-        result = own["add_param_group"](*args, **kwargs)
+        with record.running():
+            result = own["add_param_group"](*args, **kwargs)
         engine.assign(record)
         return result
 

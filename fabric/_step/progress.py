@@ -82,7 +82,7 @@ def restore(engine: GradientEngine, record: OptimizerRecord, common: Part | None
         return
 
     if any(_factors_of(ranks[0], index)["unit"] is not None for index in range(len(parameters))):
-        engine.use_weights()
+        engine.use_weights()  # now, since leaving the fast path would reset states that are already restored
     if not (same_size and same_strategy and common["data_ranks"] == strategy.mesh.loss_count):
         own = _averaged(ranks)
     else:
@@ -100,8 +100,9 @@ def _restore_state(engine: GradientEngine, state: GradState, factors: Part, comm
     normalizer = weight_sum = scale = None
     if factors["unit"] is not None:
         ratio = common["data_ranks"] / engine.strategy.mesh.loss_count  # fewer ranks each stand for more of the weight
-        normalizer = engine.weights.normalizer(engine.weights.checked(factors["unit"] * ratio))
-        weight_sum = engine.weights.checked(factors["total"] * ratio)
+        weights = engine.use_weights()
+        normalizer = weights.normalizer(weights.checked(factors["unit"] * ratio))
+        weight_sum = weights.checked(factors["total"] * ratio)
     if factors["scale"] != 1:
         scale = torch.full((), factors["scale"], dtype=torch.float32, device=engine.strategy.root_device)
     state.restore(scale, normalizer, weight_sum, reduced=not differ, final=factors.get("final", False) and not differ)

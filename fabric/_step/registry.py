@@ -6,7 +6,7 @@ a state is held by the set-up modules and optimizers that have its parameters.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from fabric._core import shards, torch_private
 from fabric._parallel import placement
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
-from fabric._parallel.optim import OptimizerStep, optimizers_in, parameters_of
+from fabric._parallel.optim import OptimizerStep, optimizers_in, parameters_of, state_of
 from fabric._parallel.parameter_order import match_across_ranks
-from fabric._step.grad_state import GradState, Marks
+from fabric._step.grad_state import GradState
 from fabric.errors import ConfigError
 from fabric.strategies import Strategy
 
@@ -30,6 +30,8 @@ class ModuleRecord:
         self.grad_sync = grad_sync
         self.with_own_numbers: Callable[[Any], Any] = lambda function: function
         """`RankRandom.own`, once the module is set up."""
+        self.before_zero_grad: Callable[[Sequence[GradState]], None] = lambda states: None
+        """`GradientEngine.before_zero_grad`, once the module is set up."""
         self.states: list[GradState] = []
         self.parts: list[ModuleRecord] = []
         """The modules that were set up earlier, and have some of this one's parameters."""
@@ -46,12 +48,9 @@ class OptimizerRecord:
         """Those that it had when its `states` were worked out."""
         self.skipped: bool | Tensor = False
         """Whether an overflow has skipped its last step. A tensor if only the device knows."""
-        self.has_updated: set[int] = set()
-        """Under a loss scale, the ids of the parameters that the host knows it to have stepped."""
         self.stepped_at = backwards
         """How many backward passes, of any model, came before its last step."""
-        self.stepped_on: Marks = []
-        """The gradients of its last step, in a loop that never calls `fabric.backward` and so counts no passes."""
+        self._stepped_on: list[tuple[int, int, object]] = []
         self.steps = 0
         """How many steps it has taken off the fast path, since it was set up or loaded."""
         self.is_half_stepped = False
@@ -62,11 +61,40 @@ class OptimizerRecord:
     @contextmanager
     def running(self) -> Iterator[None]:
         """A context in which `is_running` is true."""
-        self.is_running = True
+        was_running, self.is_running = self.is_running, True
         try:
             yield
         finally:
-            self.is_running = False
+            self.is_running = was_running
+
+    # In one process, nothing counts the passes of a loop that never calls `fabric.backward`. A save between two of its
+    # micro-batches must still hold the gradients, and one after its step should not.
+
+    def note_stepped_gradients(self) -> None:
+        """Called after each step of such a loop."""
+        self._stepped_on = self._gradient_versions()
+
+    def has_new_gradients(self) -> bool:
+        """Whether there are other gradients than those of the last step."""
+        return self._gradient_versions() not in ([], self._stepped_on)
+
+    def _gradient_versions(self) -> list[tuple[int, int, object]]:
+        """A gradient is known by its `__dict__`, which this holds. Its own id is used again once it is freed."""
+        grads = [parameter.grad for parameter in self.parameters]
+        return [(id(vars(grad)), torch_private.version(grad), vars(grad)) for grad in grads if grad is not None]
+
+
+def replace_parameters(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
+    """Point an optimizer, and the state that it has, at other tensors."""
+    if not replacements:
+        return
+    for holder in optimizers_in(optimizer):  # a wrapper may share its groups and state with an inner one, or not
+        for group in holder.param_groups:
+            group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
+        state = state_of(holder)
+        moved = {replacements.get(key, key): values for key, values in state.items()}
+        state.clear()
+        state.update(moved)
 
 
 class _WeakList:
@@ -91,6 +119,7 @@ class Registry:
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
         self.modules, self.optimizers, self.states, self.grad_syncs = _WeakList(), _WeakList(), _WeakList(), _WeakList()
+        self.state_class = GradState
         self.optimizer_count = 0
         """How many were ever set up. Unlike the number that are alive, this is equal on all ranks."""
         self.state_count = 0
@@ -169,7 +198,7 @@ class Registry:
         record.step.modules = list(dict.fromkeys(state.grad_sync.module for state in states))
 
     def _add_state(self, grad_sync: GradSync) -> GradState:
-        state = GradState(grad_sync, list(grad_sync.parameters))
+        state = self.state_class(grad_sync, list(grad_sync.parameters))
         self.grad_syncs.append(grad_sync)
         self._number(state)
         return state

@@ -18,11 +18,10 @@ from fabric._parallel.optim import optimizers_in, parameters_of, state_of
 from fabric._parallel.setup import set_up_batch_norm, setup_module
 from fabric._quantization import optimizer_state
 from fabric._step.engine import GradientEngine
-from fabric._step.fp32_step import replace_parameters
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer, drop_foreign_state, find_record, wrap
 from fabric._step.parameter_hooks import carry_over_hooks
-from fabric._step.registry import ModuleRecord
+from fabric._step.registry import ModuleRecord, replace_parameters
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies import Strategy
 

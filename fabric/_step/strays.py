@@ -19,15 +19,10 @@ _PASSES_TO_SEARCH = 16
 
 
 class Strays:
-    """Those of one Fabric."""
+    """Those of one Fabric, since its last set-up."""
 
     def __init__(self) -> None:
         self._versions = WeakIdKeyDictionary()
-        self._passes_to_search = _PASSES_TO_SEARCH
-
-    def search_again(self) -> None:
-        """Called at each set-up, after which the loop may have other losses."""
-        self._versions.clear()
         self._passes_to_search = _PASSES_TO_SEARCH
 
     def check(self, loss: Tensor, factor: str, grad_syncs: Iterable[GradSync]) -> None:

@@ -89,7 +89,7 @@ class DDPStrategy(Strategy):
     def grad_sync(self, module: nn.Module) -> GradSync:
         comm, options = self.comm, self._ddp_options
         if self.overlap and any(parameter.requires_grad for parameter in module.parameters()):
-            buckets = new_buckets(module, comm, options.get("gradient_as_bucket_view", True))
+            buckets = new_buckets(module, comm)
             if buckets is not None:
                 return DDPGradSync(module, comm, self._broadcast_buffers, buckets, options)
         return AllReduceGradSync(module, comm, self._broadcast_buffers)

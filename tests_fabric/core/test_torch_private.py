@@ -162,12 +162,11 @@ def test_methods_that_a_parent_calls_on_its_child(name):
     assert calls == [name]
 
 
-def test_users_of_a_tensor():
-    tensor, parameter = torch.zeros(2), torch.zeros(2, requires_grad=True)
-    before = torch_private.tensor_users(tensor), torch_private.storage_users(tensor.untyped_storage())
-    parameter.grad, alias = tensor, tensor.detach()
-    assert torch_private.tensor_users(tensor) == before[0] + 1
-    assert torch_private.storage_users(alias.untyped_storage()) == before[1] + 1
+def test_copies_of_a_list_keep_their_strides():
+    tensors = [torch.ones(2, 3).T, torch.eye(2).to_sparse()]
+    copies = torch_private.foreach_clone(tensors)
+    tensors[0].zero_()
+    assert (copies[0].stride(), copies[0].sum(), copies[1].is_sparse) == ((1, 3), 6, True)
 
 
 def test_hooks_of_a_parameter_and_an_optimizer():
@@ -183,16 +182,6 @@ def test_hooks_of_a_parameter_and_an_optimizer():
     optimizer.register_step_pre_hook(print)
     optimizer.register_step_post_hook(repr)
     assert [list(hooks.values()) for hooks in torch_private.step_hooks(optimizer)] == [[print], [repr]]
-
-
-def test_passes_that_return_gradients():
-    weight, inputs, answers = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
-    output = weight * inputs
-    output.register_hook(lambda _: answers.append(torch_private.is_returning_gradients([weight])))
-    torch.autograd.grad(output, weight, retain_graph=True)
-    torch.autograd.grad(output, inputs, retain_graph=True)
-    output.backward()
-    assert answers == [True, False, False]
 
 
 @pytest.mark.cpu_only("it builds its own mesh, on the CPU")

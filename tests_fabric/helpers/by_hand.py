@@ -117,7 +117,7 @@ def _by_hand(fabric, setting, tokens):
         for module in (*model.layers, model):
             fully_shard(module, mesh=fabric.strategy.device_mesh, mp_policy=policy)
     else:
-        model = nn.parallel.DistributedDataParallel(model.to(fabric.device), gradient_as_bucket_view=True)
+        model = nn.parallel.DistributedDataParallel(model.to(fabric.device))
     if setting.strategy == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, fused=True)
     else:

@@ -102,6 +102,20 @@ class Loop:
         return self.optimizer in ("closure", "sam_closure", "sam_two_calls")
 
     @property
+    def zeroes_by_hand(self):
+        """Whether some gradients are zeroed in place, and not by a set-up model or optimizer."""
+        if self.clear_by == "model_zeros":
+            return self.outside_parameter or self.change in ("add_layer", "replace_layer", "replace_parameter")
+        if self.clear_by == "optimizer_zeros":
+            return self.second_optimizer == "not_set_up"
+        return self.clear_by.endswith("zero_")
+
+    @property
+    def discards_gradients(self):
+        """Whether some gradients are cleared with no `step()` on them."""
+        return self.discards_a_pass or self.optimizer.startswith("sam")
+
+    @property
     def stops_within_a_step(self):
         return self.stop_after is not None and self.stop_after % self.micro_batches > 0
 

@@ -46,6 +46,12 @@ REFUSALS = [
         lambda loop: loop.second_optimizer == "not_set_up" and loop.no_sync == "all",
     ),
     Refusal(
+        "weighted gradients that are zeroed by hand before any step",
+        "zeroed by hand before any step",
+        EVERY_JOB,
+        lambda loop: loop.counts and loop.zeroes_by_hand and loop.discards_gradients,
+    ),
+    Refusal(
         "16-true: an edit by hand",
         "fp16 is too narrow",
         EVERY_JOB,
@@ -110,6 +116,12 @@ REFUSALS = [
         "cannot differentiate twice",
         ("tp",),
         lambda loop: loop.penalty == "gradient",
+    ),
+    Refusal(
+        "an optimizer takes one norm over sharded and plain parameters",
+        "not sharded alike",
+        (*FSDP, "tp"),
+        lambda loop: loop.optimizer in ("sam_closure", "sam_two_calls", "global_norm"),
     ),
     Refusal(
         "SlowMo: a step outside step()",

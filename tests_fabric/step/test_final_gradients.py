@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from fabric import Fabric
 from fabric.errors import UsageError
+from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.harness import (
     XLA,
@@ -148,6 +149,8 @@ class ElementsOfLists(TorchDispatchMode):
 @pytest.mark.parametrize(("precision", "weight"), [("32-true", 5), ("16-mixed", None)])
 @on_ranks(["ddp2-gloo"])
 def test_accumulating_goes_over_the_gradients_once_and_sends_them_once(fabric, precision, weight):
+    strategy = DDPStrategy(gradient_as_bucket_view=True)  # or they are also copied out of DDP's buckets
+    fabric = Fabric(accelerator=fabric.accelerator.name, strategy=strategy, precision=precision)
     model = tiny_lm(width=64)
     model, _ = fabric.setup(model, sgd(model))
     size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

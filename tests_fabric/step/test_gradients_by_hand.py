@@ -8,6 +8,7 @@ from torch import nn
 
 from fabric import Fabric
 from fabric.errors import UsageError
+from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.comparing import assert_as_plain, batches, fit, mlp, mse, set_up, sgd
 from tests_fabric.helpers.harness import assert_same, on_ranks, seeded, weights
 
@@ -130,14 +131,11 @@ def with_autograd_grad(fabric):
     model, optimizer = set_up(fabric, mlp())
     for number, (inputs, targets) in enumerate(batches(fabric, 4)):
         parameters, outputs = list(model.parameters()), model(inputs)
-        if number % 2:
-            local = torch.autograd.grad(mse(outputs, -targets), parameters, retain_graph=True)
+        local = torch.autograd.grad(mse(outputs, -targets), parameters, retain_graph=True)
         optimizer.zero_grad()
         fabric.backward(mse(outputs, targets))
-        if not number % 2:
-            local = torch.autograd.grad(mse(model(inputs), -targets), parameters)
         for parameter, gradient in zip(parameters, local, strict=True):
-            parameter.grad = gradient if number < 2 else parameter.grad.add_(gradient)
+            parameter.grad = gradient if number % 2 else parameter.grad.add_(gradient)
         optimizer.step()
     return model
 
@@ -222,7 +220,8 @@ def test_what_would_be_wrong_is_refused(fabric):
 
 
 @on_ranks(["ddp2"])
-def test_gradients_that_nobody_holds_stay_in_the_buckets(fabric):
+def test_gradients_stay_in_the_buckets_if_that_is_asked_for(fabric):
+    fabric = Fabric(accelerator=fabric.accelerator.name, strategy=DDPStrategy(gradient_as_bucket_view=True))
     model, optimizer = set_up(fabric, mlp())
     addresses = []
     optimizer.register_step_pre_hook(lambda *_: addresses.append([p.grad.data_ptr() for p in model.parameters()]))

@@ -130,11 +130,9 @@ def test_weights_start_again_however_gradients_are_cleared(fabric):
         optimizer.zero_grad,
         lambda: optimizer.zero_grad(set_to_none=False),
         model.zero_grad,
+        lambda: model.zero_grad(set_to_none=False),
         lambda: [setattr(p, "grad", None) for p in trained],
-        lambda: [p.grad.zero_() for p in trained],
     ]
-    if not fabric.strategy.shards_model:
-        ways.append(lambda: [p.grad.data.zero_() for p in trained])
     for clear in ways:
         with fabric.no_backward_sync(model):
             fabric.backward(lm_loss(model, *share(fabric, discarded)), weight=1000 + fabric.strategy.data_rank)
@@ -142,6 +140,28 @@ def test_weights_start_again_however_gradients_are_cleared(fabric):
         fabric.backward(lm_loss(model, *share(fabric, batch)), weight=3)
         fabric.clip_gradients(model, optimizer, max_norm=0)
         assert_close(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("zero", [lambda grad: grad.zero_(), lambda grad: grad.data.zero_()])
+@on_ranks(["single", "ddp3-flat", "cuda"])
+def test_weighted_gradients_may_be_zeroed_by_hand_after_a_step_but_not_before(fabric, zero):
+    model, optimizer = set_up(fabric)
+    batches = token_batches(2)
+
+    def backward(batch, weight):
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                zero(parameter.grad)
+        fabric.backward(lm_loss(model, *share(fabric, batch)), weight=weight)
+
+    for batch, weight in zip(batches, (1000, 3), strict=True):
+        backward(batch, weight)
+        optimizer.step()
+    assert_close(weights(model), reference(batches, max_norm=1e9)[0])
+    backward(batches[0], 5)
+    with pytest.raises(UsageError, match="zeroed by hand before any step.*zero_grad"):
+        backward(batches[0], 5)
+        fabric._engine.late_checks.check(wait=True)  # on a device the error comes later
 
 
 @on_ranks(FEW)

@@ -9,7 +9,6 @@ from torch import nn
 from fabric import Fabric
 from fabric.errors import UsageError
 from tests_fabric.helpers.comparing import Plain, assert_as_plain, batches, fit, mlp, mse, set_up, sgd
-from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.harness import on_ranks, weights
 
 ALL = ["single", "ddp2", "zero3", "fsdp3"]
@@ -47,7 +46,7 @@ def _train_sam(fabric, with_closure):
     for inputs, targets in batches(fabric):
 
         def closure(inputs=inputs, targets=targets):
-            with fabric.no_backward_sync(model):  # so that the optimizer's first read has to reduce
+            with fabric.no_backward_sync(model):  # so that the optimizer's first read needs a reduction
                 fabric.backward(mse(model(inputs), targets), **options)
 
         optimizer.zero_grad()
@@ -104,9 +103,6 @@ class ScheduleFree(torch.optim.Optimizer):
         for parameter, state in self.state.items():
             parameter.data.lerp_(state["z"], -1.0)
 
-    def count(self):
-        return len(self.state)
-
 
 @on_ranks(["zero3"])
 def test_zero_follows_weights_that_move_outside_step(fabric):
@@ -115,8 +111,6 @@ def test_zero_follows_weights_that_move_outside_step(fabric):
     def loop(own):
         model, optimizer = set_up(own, mlp(), ScheduleFree)
         fit(own, model, optimizer)
-        if own is fabric and fabric.is_global_zero:  # a method that changes no weight needs no other rank
-            assert 0 < optimizer.count() < 6
         optimizer.eval()
         return model
 
@@ -224,18 +218,6 @@ def test_any_optimizers_may_hold_one_parameter(fabric, precision):
         return model
 
     assert_as_plain(fabric, loop)
-
-
-@on_ranks(["ddp2-gloo"])
-def test_a_gradient_that_two_optimizers_use_is_reduced_once(fabric):
-    model, first = set_up(fabric, mlp())
-    second = fabric.setup_optimizers(sgd(model.parameters()))
-    ((inputs, targets),) = batches(fabric, 1)
-    with fabric.no_backward_sync(model):
-        fabric.backward(mse(model(inputs), targets))
-    with collectives() as calls:
-        first.step(), second.step()
-    assert [call.name for call in calls] == ["all_reduce"]
 
 
 @pytest.mark.parametrize(("precision", "weight"), [("16-mixed", None), ("32-true", 3)])

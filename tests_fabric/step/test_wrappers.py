@@ -419,7 +419,7 @@ def test_contexts_and_to_device(fabric):
 
 
 @pytest.mark.parametrize(
-    "options", [{"bucket_cap_mb": 1e-4}, {"static_graph": True}, {"gradient_as_bucket_view": False}]
+    "options", [{"bucket_cap_mb": 1e-4}, {"static_graph": True}, {"gradient_as_bucket_view": True}]
 )
 def test_ddps_own_arguments(options):
     def train(fabric):

@@ -15,19 +15,19 @@ from fabric._core import torch_private
 
 
 @contextmanager
-def zero_gradients_without_weight(loss: Tensor, weight: Tensor | None) -> Iterator[None]:
+def zero_gradients_without_weight(loss: Tensor, weight: Tensor) -> Iterator[None]:
     """A context around the backward pass of `loss`."""
 
     def hook(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
         return tuple(map(cleared, gradients))
 
     def cleared(gradient: Any) -> Any:
-        if type(gradient) is not Tensor or gradient.dim() or weight is None or gradient.device != weight.device:
+        if type(gradient) is not Tensor or gradient.dim() or gradient.device != weight.device:
             return gradient
         return torch.where(weight > 0, gradient, 0)
 
     with ExitStack() as hooks:
-        if weight is not None and not (weight.is_cpu and weight > 0):  # on a device, looking would make the host wait
+        if not (weight.is_cpu and weight > 0):  # on a device, looking would make the host wait
             for node in _scalar_operations(loss):
                 hooks.enter_context(node.register_hook(hook))
         yield
