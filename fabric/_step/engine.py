@@ -115,7 +115,8 @@ class GradientEngine:
 
     def _multiplied(self, loss: Tensor, weighting: Weighting, scale: Tensor | None) -> Tensor:
         """The loss times the loss scale, and times its weight or else this rank's share of the batch."""
-        share = self._share.value if weighting.weight is None else weighting.weight / weighting.normalizer
+        weight, normalizer = weighting.weight, weighting.normalizer
+        share = self._share.value if weight is None or normalizer is None else weight / normalizer
         for factor in (share, scale):
             if factor is not None:
                 loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
