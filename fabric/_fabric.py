@@ -26,6 +26,7 @@ from fabric._checkpoint.divergence import diverged_parameters
 from fabric._comm.group import ranks_have_roles
 from fabric._core import interrupts, tree
 from fabric._core.config import PrecisionName, refuse_arguments
+from fabric._core.lightning_hints import with_hints
 from fabric._core.precision import Precision
 from fabric._core.seeds import seed_everything
 from fabric._core.torch_private import uncompiled
@@ -33,7 +34,6 @@ from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup, check_loader
 from fabric._launch import signals
 from fabric._launch.environment import ClusterEnvironment
-from fabric._lightning.hints import with_hints
 from fabric._lightning.table import FABRIC_ATTRIBUTES
 from fabric._parallel.deferred import deferred_parameters
 from fabric._parallel.placement import keep_tied

@@ -127,8 +127,8 @@ _NAMES_BY_SOURCE = {
     "fabric._core.seeds": "reset_seed=seed_again seed_everything",
     "fabric._data.loader": "_FabricDataLoader=FabricLoader",
     "fabric._fabric": "Fabric is_wrapped",
-    "fabric._lightning.collective": "Collective=TorchCollective TorchCollective",
-    "fabric._lightning.loading": (
+    "fabric.plugins.collectives.torch_collective": "Collective=TorchCollective TorchCollective",
+    "fabric.utilities.load": (
         "_NotYetLoadedTensor _lazy_load _load_distributed_checkpoint _materialize_meta_tensors _materialize_tensors"
     ),
     "fabric._lightning.precisions": (

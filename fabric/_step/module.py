@@ -90,7 +90,7 @@ class FabricModule(nn.Module):
         grad_sync = self._fabric_grad_sync
         if not isinstance(grad_sync, AllReduceGradSync) or grad_sync.backward_communicates:
             return self._fabric_entry
-        from fabric._lightning.forward_module import DistributedModule
+        from fabric._step.ddp_stand_in import DistributedModule
 
         return DistributedModule(grad_sync, self._fabric_record.states, self._fabric_forward, self._fabric_precision)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 
 from fabric._core.config import choose_accelerator, registered_device_type
-from fabric.accelerators._base import Accelerator
-from fabric.accelerators._cpu import CPUAccelerator
-from fabric.accelerators._cuda import CUDAAccelerator
-from fabric.accelerators._mps import MPSAccelerator
 from fabric.accelerators._torch import RegisteredAccelerator
 from fabric.accelerators._torch_tpu import TorchTPUAccelerator
-from fabric.accelerators._xla import TPUAccelerator, XLAAccelerator
+from fabric.accelerators.accelerator import Accelerator
+from fabric.accelerators.cpu import CPUAccelerator
+from fabric.accelerators.cuda import CUDAAccelerator
+from fabric.accelerators.mps import MPSAccelerator
+from fabric.accelerators.xla import TPUAccelerator, XLAAccelerator
 
 _CLASSES: dict[str, Callable[[], Accelerator]] = {
     "cpu": CPUAccelerator,

@@ -13,8 +13,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._core.timeline import Event
-from fabric.accelerators._base import Accelerator
 from fabric.accelerators._prefetch import prefetch
+from fabric.accelerators.accelerator import Accelerator
 
 
 class TorchAccelerator(Accelerator):

@@ -8,8 +8,8 @@ from typing import Any
 
 from fabric._launch import current
 from fabric.errors import ConfigError
-from fabric.loggers._base import Logger
 from fabric.loggers._values import flatten_metrics
+from fabric.loggers.logger import Logger
 
 
 class BuiltinLogger(Logger):

@@ -11,7 +11,6 @@ from fabric._quantization.precision import BitsandbytesPrecision
 __all__ = ["BitsandbytesPrecision", "ClusterEnvironment", "Precision"]
 
 if TYPE_CHECKING:  # Lightning's names, which are imported on first use
-    from fabric._lightning.collective import TorchCollective as TorchCollective
     from fabric._lightning.precisions import DeepSpeedPrecision as DeepSpeedPrecision
     from fabric._lightning.precisions import DoublePrecision as DoublePrecision
     from fabric._lightning.precisions import FSDPPrecision as FSDPPrecision
@@ -19,5 +18,6 @@ if TYPE_CHECKING:  # Lightning's names, which are imported on first use
     from fabric._lightning.precisions import MixedPrecision as MixedPrecision
     from fabric._lightning.precisions import TransformerEnginePrecision as TransformerEnginePrecision
     from fabric._lightning.precisions import XLAPrecision as XLAPrecision
+    from fabric.plugins.collectives.torch_collective import TorchCollective as TorchCollective
 else:
     __getattr__ = partial(find_name, __name__)

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 
 from fabric._lightning import find_name
 from fabric._parallel.mesh import Axis
-from fabric.strategies._base import Strategy
-from fabric.strategies._ddp import DDPStrategy
-from fabric.strategies._deepspeed import in_place_of_deepspeed as in_place_of_deepspeed
-from fabric.strategies._fsdp import FSDPStrategy
 from fabric.strategies._horovod import HorovodStrategy
 from fabric.strategies._mesh import MeshStrategy
-from fabric.strategies._model_parallel import ModelParallelStrategy
 from fabric.strategies._names import strategy_named as strategy_named
-from fabric.strategies._single import SingleDeviceStrategy
 from fabric.strategies._slowmo import SlowMoStrategy
-from fabric.strategies._xla import COPY_FABRICS as COPY_FABRICS
-from fabric.strategies._xla import XLAStrategy
-from fabric.strategies._xla_fsdp import XLAFSDPStrategy
 from fabric.strategies._zero import ZeROStrategy
+from fabric.strategies.ddp import DDPStrategy
+from fabric.strategies.deepspeed import in_place_of_deepspeed as in_place_of_deepspeed
+from fabric.strategies.fsdp import FSDPStrategy
+from fabric.strategies.model_parallel import ModelParallelStrategy
+from fabric.strategies.single_device import SingleDeviceStrategy
+from fabric.strategies.strategy import Strategy
+from fabric.strategies.xla import COPY_FABRICS as COPY_FABRICS
+from fabric.strategies.xla import XLAStrategy
+from fabric.strategies.xla_fsdp import XLAFSDPStrategy
 
 __all__ = [
     "Axis",

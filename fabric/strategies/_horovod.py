@@ -10,7 +10,7 @@ from fabric._core.config import refuse_arguments
 from fabric._core.optional import is_installed
 from fabric._launch.cluster import FABRIC_RUN, Cluster
 from fabric.errors import ConfigError
-from fabric.strategies._base import LIGHTNING_HINTS, Strategy
+from fabric.strategies.strategy import LIGHTNING_HINTS, Strategy
 
 
 class HorovodStrategy(Strategy):

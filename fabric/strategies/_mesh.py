@@ -16,7 +16,7 @@ from fabric._parallel.mesh import Axis, Mesh
 from fabric._parallel.tensor import TensorParallel, TensorParallelGradSync
 from fabric._parallel.tensor_plan import Plan, check_plan
 from fabric.errors import ConfigError, UsageError
-from fabric.strategies._fsdp import FSDPStrategy
+from fabric.strategies.fsdp import FSDPStrategy
 
 if TYPE_CHECKING:
     from fabric._parallel.context import ContextParallel

@@ -9,17 +9,17 @@ from fabric._core.optional import is_installed
 from fabric._launch.cluster import Cluster
 from fabric._launch.script import is_interactive
 from fabric.accelerators import Accelerator
-from fabric.strategies._base import Strategy
-from fabric.strategies._ddp import DDPStrategy
-from fabric.strategies._deepspeed import in_place_of_deepspeed
-from fabric.strategies._fsdp import FSDPStrategy
 from fabric.strategies._horovod import HorovodStrategy
 from fabric.strategies._mesh import MeshStrategy
-from fabric.strategies._single import SingleDeviceStrategy
 from fabric.strategies._slowmo import SlowMoStrategy
-from fabric.strategies._xla import XLAStrategy
-from fabric.strategies._xla_fsdp import XLAFSDPStrategy
 from fabric.strategies._zero import ZeROStrategy
+from fabric.strategies.ddp import DDPStrategy
+from fabric.strategies.deepspeed import in_place_of_deepspeed
+from fabric.strategies.fsdp import FSDPStrategy
+from fabric.strategies.single_device import SingleDeviceStrategy
+from fabric.strategies.strategy import Strategy
+from fabric.strategies.xla import XLAStrategy
+from fabric.strategies.xla_fsdp import XLAFSDPStrategy
 
 _BY_NAME: dict[str, Callable[[], Strategy]] = {
     "ddp": DDPStrategy,

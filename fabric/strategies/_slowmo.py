@@ -14,7 +14,7 @@ from fabric._parallel.mesh import Axis
 from fabric._parallel.optim import OptimizerStep
 from fabric._parallel.slowmo import SlowMoStep
 from fabric.errors import ConfigError
-from fabric.strategies._base import LIGHTNING_HINTS, Strategy
+from fabric.strategies.strategy import LIGHTNING_HINTS, Strategy
 
 
 class SlowMoStrategy(Strategy):

@@ -12,7 +12,7 @@ from fabric._parallel.optim import OptimizerStep
 from fabric._parallel.zero import ZeROStep, has_state_by_parameter
 from fabric._parallel.zero_optimizers import is_per_parameter
 from fabric.errors import ConfigError
-from fabric.strategies._ddp import DDPStrategy
+from fabric.strategies.ddp import DDPStrategy
 
 
 class ZeROStrategy(DDPStrategy):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fabric import Fabric
-from fabric.accelerators import XLAAccelerator, _xla
+from fabric.accelerators import XLAAccelerator, xla
 from fabric.errors import ConfigError
 
 
@@ -14,9 +14,9 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / "slot").mkdir()
         (tmp_path / "slot" / "vendor").write_text("0x1ae0\n")
         (tmp_path / "slot" / "device").write_text(f"{device_id}\n")
-        monkeypatch.setattr(_xla, "_xla_version", lambda: torch_xla)
+        monkeypatch.setattr(xla, "_xla_version", lambda: torch_xla)
 
-    monkeypatch.setattr(_xla, "_PCI", tmp_path)
+    monkeypatch.setattr(xla, "_PCI", tmp_path)
     monkeypatch.delenv("PJRT_DEVICE", raising=False)
     return build
 

@@ -10,6 +10,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from fabric.utilities.apply_func import convert_tensors_to_scalars, convert_to_tensors
+from fabric.utilities.init import _materialize_meta_tensors
+from fabric.utilities.seed import pl_worker_init_function
+from fabric.wrappers import _FabricDataLoader, _FabricModule, _FabricOptimizer, _unwrap_objects
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils.data import DataLoader
@@ -31,13 +35,9 @@ from fabric.strategies import (
     ZeROStrategy,
 )
 from fabric.utilities import Throughput, is_shared_filesystem
-from fabric.utilities.apply_func import convert_tensors_to_scalars, convert_to_tensors
 from fabric.utilities.data import has_iterable_dataset, has_len
-from fabric.utilities.init import _materialize_meta_tensors
 from fabric.utilities.load import _lazy_load, _materialize_tensors, _NotYetLoadedTensor
 from fabric.utilities.rank_zero import WarningCache, rank_zero_deprecation, rank_zero_only
-from fabric.utilities.seed import pl_worker_init_function
-from fabric.wrappers import _FabricDataLoader, _FabricModule, _FabricOptimizer, _unwrap_objects
 from tests_fabric.helpers.harness import assert_same, on_ranks, python
 from tests_fabric.lightning import stubs
 

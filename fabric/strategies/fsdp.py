@@ -23,7 +23,7 @@ from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._quantization.setup import split_for_fsdp
 from fabric.errors import ConfigError
-from fabric.strategies._base import Strategy
+from fabric.strategies.strategy import Strategy
 
 _SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD")
 # The older FSDP's arguments. Those that ask for what FSDP2 does anyway are accepted.

@@ -11,7 +11,7 @@ from fabric._comm.communicator import Communicator
 from fabric._launch.cluster import FABRIC_RUN, Cluster
 from fabric._parallel.grad_sync import GradSync
 from fabric.accelerators import Accelerator
-from fabric.strategies._base import Strategy
+from fabric.strategies.strategy import Strategy
 
 
 class SingleDeviceStrategy(Strategy):

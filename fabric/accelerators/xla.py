@@ -17,7 +17,7 @@ from fabric._core.config import Devices
 from fabric._core.optional import installed_version
 from fabric._core.precision import Precision
 from fabric._core.tree import map_tensors, move
-from fabric.accelerators._base import Accelerator
+from fabric.accelerators.accelerator import Accelerator
 from fabric.errors import ConfigError
 
 _PCI = Path("/sys/bus/pci/devices")

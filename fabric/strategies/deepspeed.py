@@ -3,10 +3,10 @@
 from typing import Any
 
 from fabric.errors import ConfigError
-from fabric.strategies._base import Strategy
-from fabric.strategies._ddp import DDPStrategy
-from fabric.strategies._fsdp import FSDPStrategy
 from fabric.strategies._zero import ZeROStrategy
+from fabric.strategies.ddp import DDPStrategy
+from fabric.strategies.fsdp import FSDPStrategy
+from fabric.strategies.strategy import Strategy
 
 
 def in_place_of_deepspeed(stage: int, offload: bool = False, **options: Any) -> Strategy:

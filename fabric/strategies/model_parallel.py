@@ -11,7 +11,7 @@ from typing_extensions import override
 from fabric._core.config import whole_number
 from fabric._parallel.mesh import Axis
 from fabric.errors import ConfigError
-from fabric.strategies._base import Strategy
+from fabric.strategies.strategy import Strategy
 
 
 class ModelParallelStrategy(Strategy):

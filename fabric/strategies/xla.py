@@ -22,7 +22,7 @@ from fabric._launch.script import is_interactive
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric.accelerators import Accelerator, XLAAccelerator, device_kind
 from fabric.errors import ConfigError, LaunchError
-from fabric.strategies._base import Strategy
+from fabric.strategies.strategy import Strategy
 
 T = TypeVar("T")
 COPY_FABRICS = object()

@@ -18,12 +18,12 @@ from fabric._comm import group
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
 from fabric._core import shards, tree
 from fabric._core.config import choose, refuse_arguments
+from fabric._core.lightning_hints import with_hints
 from fabric._core.log import logger
 from fabric._core.precision import Precision
 from fabric._core.ranks import Ranks
 from fabric._launch import current, spawn
 from fabric._launch.cluster import LAUNCH, Cluster
-from fabric._lightning.hints import with_hints
 from fabric._lightning.table import STRATEGY_ATTRIBUTES, STRATEGY_HOOKS
 from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync

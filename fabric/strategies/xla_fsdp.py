@@ -23,8 +23,8 @@ from fabric._parallel.mesh import Mesh
 from fabric._parallel.optim import OptimizerStep, parameters_of
 from fabric.accelerators import Accelerator, layout, split_rows
 from fabric.errors import ConfigError
-from fabric.strategies._base import Strategy
-from fabric.strategies._xla import check_all_devices, pod_hosts
+from fabric.strategies.strategy import Strategy
+from fabric.strategies.xla import check_all_devices, pod_hosts
 
 _HINTS = {
     "sequential_save": "One process writes all the shards. Remove it.",

@@ -14,7 +14,7 @@ from fabric._parallel.ddp import DDPGradSync
 from fabric._parallel.ddp_buckets import new_buckets
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric.errors import ConfigError
-from fabric.strategies._base import Strategy
+from fabric.strategies.strategy import Strategy
 
 _BUFFER_FLAGS = ("broadcast_buffers", "forward_sync_buffers")  # torch 2.13 renamed it
 _REFUSED = {

@@ -9,10 +9,10 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._core.config import Devices
+from fabric._core.lightning_hints import with_hints
 from fabric._core.precision import Precision
 from fabric._core.timeline import Event, HostEvent
 from fabric._core.tree import move
-from fabric._lightning.hints import with_hints
 from fabric._lightning.table import ACCELERATOR_ATTRIBUTES
 from fabric.errors import ConfigError
 

@@ -7,7 +7,7 @@ import torch
 from typing_extensions import override
 
 from fabric._core.config import Devices
-from fabric.accelerators._base import Accelerator
+from fabric.accelerators.accelerator import Accelerator
 from fabric.errors import ConfigError
 
 

@@ -1,4 +1,0 @@
-# Generated from fabric/_lightning/table.py, by `python -m tests_fabric.lightning.stubs`.
-from fabric.accelerators import MPSAccelerator as MPSAccelerator
-
-__all__ = ["MPSAccelerator"]

@@ -1,4 +1,0 @@
-# Generated from fabric/_lightning/table.py, by `python -m tests_fabric.lightning.stubs`.
-from fabric._lightning.precisions import DeepSpeedPrecision as DeepSpeedPrecision
-
-__all__ = ["DeepSpeedPrecision"]
