@@ -1,38 +1,43 @@
 """Run your own PyTorch loop on CPU, CUDA or TPU, in one process or many."""
 
-import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fabric import _lightning
+from fabric._core.names import import_on_first_use
 
 if TYPE_CHECKING:
     from fabric import accelerators as accelerators
     from fabric import errors as errors
+    from fabric import fabric as fabric
     from fabric import loggers as loggers
     from fabric import plugins as plugins
     from fabric import strategies as strategies
     from fabric import utilities as utilities
+    from fabric import wrappers as wrappers
     from fabric._core.seeds import seed_everything
-    from fabric._fabric import Fabric, is_wrapped
-    from fabric._lightning.rank_zero import disable_possible_user_warnings as disable_possible_user_warnings
-
-__version__ = "0.1.0"
-__all__ = ["Fabric", "is_wrapped", "seed_everything"]
+    from fabric._fabric import Fabric
+    from fabric.utilities.warnings import disable_possible_user_warnings as disable_possible_user_warnings
+    from fabric.wrappers import is_wrapped
 
 # launch() starts the other ranks from here, even if the script has changed directory since.
 _FIRST_DIRECTORY = os.getcwd()
 
-_lightning.install_importer()
+__version__ = "0.1.0"
+__all__ = ["Fabric", "is_wrapped", "seed_everything"]
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
-
-    def __getattr__(name: str) -> Any:
-        """Names are imported on first use, so that the command starts without importing torch."""
-        if name == "errors":
-            return importlib.import_module("fabric.errors")
-        return _lightning.find_name(__name__, name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+import_on_first_use(
+    __name__,
+    {
+        "Fabric": "._fabric",
+        "disable_possible_user_warnings": ".utilities.warnings",
+        "is_wrapped": ".wrappers",
+        "seed_everything": "._core.seeds",
+    },
+    lacking={
+        **dict.fromkeys(
+            ("Callback", "LightningDataModule", "LightningModule", "Trainer"),
+            "It belongs to PyTorch Lightning, so keep importing it from `lightning`.",
+        ),
+        "pytorch": "PyTorch Lightning stays where it is: keep importing `lightning.pytorch`.",
+    },
+)

@@ -7,12 +7,13 @@ of those methods, whose examples are run by the tests.
 import copy
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -26,29 +27,29 @@ from fabric._checkpoint.divergence import diverged_parameters
 from fabric._comm.group import ranks_have_roles
 from fabric._core import interrupts, tree
 from fabric._core.config import PrecisionName, refuse_arguments
-from fabric._core.lightning_hints import with_hints
+from fabric._core.lightning_hints import FABRIC_ATTRIBUTES, with_hints
 from fabric._core.precision import Precision
 from fabric._core.seeds import seed_everything
-from fabric._core.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup, check_loader
 from fabric._launch import signals
 from fabric._launch.environment import ClusterEnvironment
-from fabric._lightning.table import FABRIC_ATTRIBUTES
 from fabric._parallel.deferred import deferred_parameters
 from fabric._parallel.placement import keep_tied
-from fabric._report.report import Report
-from fabric._report.usage import gather_usage
 from fabric._resolve import resolve
 from fabric._step.engine import GradientEngine
-from fabric._step.module import FabricModule, no_sync, record_of
-from fabric._step.optimizer import FabricOptimizer, stepper_of
+from fabric._step.module import no_sync, record_of
+from fabric._step.optimizer import stepper_of
 from fabric._step.setup import Setup
 from fabric._step.stepper import Stepper
 from fabric.accelerators import Accelerator
-from fabric.errors import ConfigError, UsageError
-from fabric.loggers import LogQueue
-from fabric.strategies import COPY_FABRICS, Strategy
+from fabric.errors import ConfigError
+from fabric.strategies.strategy import COPY_FABRICS, Strategy
+from fabric.wrappers import is_wrapped
+
+if TYPE_CHECKING:
+    from fabric._report.report import Report
+    from fabric.loggers import LogQueue
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -59,24 +60,6 @@ Scalar = TypeVar("Scalar", bound=float | str)
 Concatenated = TypeVar("Concatenated", bound=Tensor | list[Any])
 Tensors = TypeVar("Tensors", bound=tuple[Tensor, ...])
 PathLike = str | os.PathLike[str]
-
-
-class _Default(int):
-    """An int that is a default value, so that `is` tells it apart from the same number passed by the caller."""
-
-
-_ONE_NODE = _Default(1)
-
-
-def is_wrapped(obj: object) -> bool:
-    """Whether a module, optimizer or loader is one that a set-up call returned.
-
-    Example:
-        ```python
-        assert is_wrapped(fabric.setup(torch.nn.Linear(4, 1)))
-        ```
-    """
-    return isinstance(uncompiled(obj), FabricModule | FabricOptimizer | FabricLoader)
 
 
 @with_hints(FABRIC_ATTRIBUTES)
@@ -90,7 +73,7 @@ class Fabric:
             sizes of a mesh such as `"shard=2,tensor=2"`, or a `Strategy`. `"auto"` is DDP if there are several ranks.
         devices: The devices to use on each machine: a count, a list of indices, or `-1` or `"auto"` for all. On the
             CPU, the number of processes.
-        num_nodes: The number of machines. Under a launcher, the default is the launcher's number.
+        num_nodes: The number of machines. By default the launcher's number, or else 1.
         precision: `"32-true"` (the default), `"64-true"`, `"bf16-mixed"`, `"16-mixed"`, `"bf16-true"`, `"16-true"`
             or `"fp8-mixed"`.
         plugins: A `Precision`, such as a `BitsandbytesPrecision`, in place of `precision`; a `ClusterEnvironment`; or a
@@ -111,16 +94,17 @@ class Fabric:
         accelerator: str | Accelerator = "auto",
         strategy: str | Strategy = "auto",
         devices: int | str | Sequence[int] = "auto",
-        num_nodes: int = _ONE_NODE,
+        num_nodes: int | None = None,
         precision: PrecisionName | None = None,
         plugins: Precision | ClusterEnvironment | Sequence[Precision | ClusterEnvironment] | None = None,
         callbacks: Any = None,
         loggers: Any = None,
     ) -> None:
-        nodes = None if num_nodes is _ONE_NODE else num_nodes
-        self._strategy = resolve(accelerator, strategy, devices, nodes, precision, plugins)
+        self._strategy = resolve(accelerator, strategy, devices, num_nodes, precision, plugins)
         self._callbacks = _as_list(callbacks)
-        self._log_queue = LogQueue(_as_list(loggers), self._strategy)
+        self._has_shared_log_folders = False
+        if loggers is not None:
+            self._loggers = loggers
         if _job.starts_at_once() and not _job.spawns(self._strategy):
             self.launch()
 
@@ -234,8 +218,9 @@ class Fabric:
         if not self._strategy.started:
             return super().__reduce_ex__(protocol)
         fields = {name: value for name, value in vars(self).items() if name not in vars(Fabric)}  # no cached property
-        log_queue = LogQueue([_LoggerLeftBehind()] if self._log_queue.loggers else [], self._strategy)
-        return object.__new__, (type(self),), fields | {"_callbacks": [], "_log_queue": log_queue}
+        if self.loggers:
+            fields["_log_queue"] = self._log_queue.without_loggers()
+        return object.__new__, (type(self),), fields | {"_callbacks": []}
 
     # Launching
 
@@ -263,7 +248,8 @@ class Fabric:
                     f"This strategy starts ranks by {self._strategy.start_method}, and so needs their code as a "
                     "function. Write `def train(fabric): ...` and call fabric.launch(train)."
                 )
-            self._log_queue.before_spawn()
+            if self._uses_log_queue:
+                self._log_queue.before_spawn()
             return _job.spawn(self._strategy, self._run, (function, *args), kwargs)
         _job.start_here(self._strategy)
         return self._run(function, *args, **kwargs)
@@ -273,7 +259,12 @@ class Fabric:
         return None if function is None else function(self, *args, **kwargs)
 
     def _share_log_folders(self) -> None:
-        if not ranks_have_roles():  # or the other ranks' Fabrics may have no loggers, and not answer
+        if self._has_shared_log_folders or ranks_have_roles():  # with roles, other ranks may have no loggers to answer
+            return
+        self._has_shared_log_folders = True
+        if self.world_size > 1 and (rank_zero := sys.modules.get("lightning_utilities.core.rank_zero")):
+            rank_zero.rank_zero_only.rank = self.global_rank  # how Lightning's loggers learn the rank
+        if self._uses_log_queue:
             self._log_queue.start()
 
     def should_stop(self) -> bool:
@@ -857,7 +848,7 @@ class Fabric:
             fabric.save("last.ckpt", {"model": model, "optimizer": optimizer, "step": 100})
             ```
         """
-        with self._log_queue.flushed():
+        with self._logs_flushed():
             return self._checkpointer_for(state).save(path, state, filter, blocking)
 
     def checkpoint(
@@ -881,7 +872,7 @@ class Fabric:
             fabric.checkpoint("runs/small", state, step=100, filter={"model": lambda name, value: value.requires_grad})
             ```
         """
-        with self._log_queue.flushed():
+        with self._logs_flushed():
             return self._checkpointer_for(state).checkpoint(folder, state, step, keep, filter, blocking)
 
     def load(
@@ -998,6 +989,19 @@ class Fabric:
 
     # Reporting
 
+    @cached_property
+    def _log_queue(self) -> "LogQueue":
+        from fabric.loggers import LogQueue
+
+        return LogQueue(self._strategy)
+
+    @property
+    def _uses_log_queue(self) -> bool:
+        return "_log_queue" in vars(self)
+
+    def _logs_flushed(self) -> AbstractContextManager[None]:
+        return self._log_queue.flushed() if self._uses_log_queue else nullcontext()
+
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, on the first rank of each machine.
 
@@ -1029,7 +1033,7 @@ class Fabric:
         """
         self._log_queue.log(metrics, step)
 
-    def report(self) -> Report:
+    def report(self) -> "Report":
         """Say where each rank's time has gone since the last call, and what slows the job. All ranks must call this.
 
         The first call only starts the measuring. Each call waits for the device, so make one every hundred steps or so.
@@ -1043,6 +1047,9 @@ class Fabric:
                     fabric.print(fabric.report())
             ```
         """
+        from fabric._report.report import Report
+        from fabric._report.usage import gather_usage
+
         return Report(gather_usage(self._strategy))
 
     def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
@@ -1068,13 +1075,6 @@ class Fabric:
             method(*args, **{name: value for name, value in kwargs.items() if takes_all or name in taken})
 
     seed_everything = staticmethod(seed_everything)
-
-
-class _LoggerLeftBehind:
-    """Stands for the loggers in an unpickled Fabric, so that no value is dropped silently."""
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        raise UsageError("This Fabric was unpickled, and its loggers were left behind. Log through the original.")
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from fabric._comm.transport import ReadMessages, Transport
 from fabric._comm.watchdog import CollectiveWatchdog
 from fabric._launch import network
 from fabric._launch.cluster import LOOPBACK, Cluster, claim_rank
-from fabric.accelerators import XLAAccelerator, device_kind
+from fabric.accelerators.xla import XLAAccelerator, device_kind
 
 POD_PORT = 29401
 """Where the first machine of a pod serves the store."""

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core.uploads import NonBlockingUploads, supports_non_blocking
-
 Path = tuple[Any, ...]
 """The keys and indices that lead from the root to a leaf."""
 
@@ -95,6 +93,11 @@ def show_path(path: Path, root: str = "data") -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
+def supports_non_blocking(device: torch.device) -> bool:
+    """Whether the device runs later work only after an unfinished copy to it. MPS could read the data too early."""
+    return device.type not in ("cpu", "meta", "mps", "xla")
+
+
 def move(data: Any, device: torch.device | str) -> Any:
     """Move every tensor, and every other object that has a `.to(device)`, to `device`.
 
@@ -104,7 +107,9 @@ def move(data: Any, device: torch.device | str) -> Any:
     if isinstance(data, Tensor):
         return data.to(device, non_blocking=supports_non_blocking(device))
     if callable(getattr(data, "to", None)) and not isinstance(data, type):
-        with NonBlockingUploads(device) if supports_non_blocking(device) else nullcontext():
+        from fabric._core.uploads import Uploads
+
+        with Uploads(device) if supports_non_blocking(device) else nullcontext():
             moved = data.to(device)
         return data if moved is None else moved
     items = children(data)

@@ -1,4 +1,4 @@
-"""Making the host-to-device copies in a user's own `.to` method non-blocking.
+"""Taking over the host-to-device copies in a user's own `.to` method, so that the host does not wait for them.
 
 A batch class such as transformers' `BatchEncoding` or torch's `PackedSequence` has a `.to(device)` that decides which
 of its tensors move, so fabric must call it. But it copies each tensor with a blocking `Tensor.to`, which makes the
@@ -14,12 +14,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 
-def supports_non_blocking(device: torch.device) -> bool:
-    """Whether the device runs later work only after an unfinished copy to it. MPS could read the data too early."""
-    return device.type not in ("cpu", "meta", "mps", "xla")
-
-
-def is_upload(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> bool:
+def _is_upload(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> bool:
     """Whether a torch call copies a CPU tensor to `device`, as `x.to(device)` and `x.cuda()` do."""
     is_shorthand = func is getattr(Tensor, device.type, None)
     if (func is not Tensor.to and not is_shorthand) or not args[0].is_cpu:
@@ -33,18 +28,30 @@ def is_upload(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
     return target.type == device.type and target.index in (None, device.index)
 
 
-class NonBlockingUploads(TorchFunctionMode):
-    """Inside this context, copies from the CPU to `device` are non-blocking. All other calls are unchanged."""
+class Uploader:
+    """Makes each copy non-blocking. A subclass may copy in another way."""
 
-    def __init__(self, device: torch.device) -> None:
+    def upload(self, copy: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Return `copy(tensor)`, which is the non-blocking form of the user's call."""
+        return copy(tensor)
+
+    def before_other_call(self, func: Callable[..., Any], arguments: Any) -> None:
+        """Called before each torch call that is no upload."""
+
+
+class Uploads(TorchFunctionMode):
+    """Inside this context, copies from the CPU to `device` go through `uploader`. All other calls are unchanged."""
+
+    def __init__(self, device: torch.device, uploader: Uploader | None = None) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._uploader = device, uploader or Uploader()
 
     @override
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_upload(func, args, kwargs, self._device):
-            # A positional flag is `non_blocking` itself, or `copy`, which a change of device implies.
-            args = [arg for arg in args if not isinstance(arg, bool)]
-            kwargs = {**kwargs, "non_blocking": True}
-        return func(*args, **kwargs)
+        if not _is_upload(func, args, kwargs, self._device):
+            self._uploader.before_other_call(func, (args, kwargs))
+            return func(*args, **kwargs)
+        # A positional flag is `non_blocking` itself, or `copy`, which a change of device implies.
+        others = [arg for arg in args[1:] if not isinstance(arg, bool)]
+        return self._uploader.upload(lambda tensor: func(tensor, *others, **kwargs | {"non_blocking": True}), args[0])

@@ -1,6 +1,6 @@
 """Copying the next batch to the device while the current step runs.
 
-The batch is moved by `tree.move`, so an object's own `.to` method decides what moves. A `TorchFunctionMode` redirects
+The batch is moved by `tree.move`, so an object's own `.to` method decides what moves. The mode `Uploads` redirects
 each host-to-device copy that this makes: the source is pinned, and the copy runs on a side stream. Everything else
 that a `.to` method does runs on the caller's stream, as it would without fabric.
 
@@ -15,16 +15,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from fabric._core import tree
-from fabric._core.uploads import is_upload
+from fabric._core.uploads import Uploader, Uploads
 
 
 def prefetch(batch: Any, device: torch.device) -> Callable[[], Any]:
     """Start the copies. Returns a function that gives the batch, ready for use on the current stream."""
-    with _SideStreamUploads(device) as uploads:
+    uploads = _SideStreamUploader(device)
+    with Uploads(device, uploads):
         moved = tree.move(batch, device)
 
     def ready_batch() -> Any:
@@ -34,26 +34,26 @@ def prefetch(batch: Any, device: torch.device) -> Callable[[], Any]:
     return ready_batch
 
 
-class _SideStreamUploads(TorchFunctionMode):
+class _SideStreamUploader(Uploader):
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
         self._device = device
         self._in_flight: list[Tensor] = []
         self._copied = torch.Event(device.type)
 
     @override
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_upload(func, args, kwargs, self._device) and _can_pin(args[0]):
-            with _side_stream(self._device, threading.get_ident()) as stream:
-                copy = func(_pinned(args[0]), *args[1:], **{**kwargs, "non_blocking": True})
-                self._copied.record(stream)
-            self._in_flight.append(copy)
-            return copy
+    def upload(self, copy: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        if not _can_pin(tensor):
+            return copy(tensor)
+        with _side_stream(self._device, threading.get_ident()) as stream:
+            self._in_flight.append(copy(_pinned(tensor)))
+            self._copied.record(stream)
+        return self._in_flight[-1]
+
+    @override
+    def before_other_call(self, func: Callable[..., Any], arguments: Any) -> None:
         reads_attribute = getattr(func, "__name__", None) == "__get__"  # such as `.device` or `.shape`
-        if self._in_flight and not reads_attribute and _has_device_tensor((args, kwargs)):
+        if self._in_flight and not reads_attribute and _has_device_tensor(arguments):
             self.hand_over()
-        return func(*args, **kwargs)
 
     def hand_over(self) -> None:
         """Make the tensors that were copied so far safe to use on the current stream."""

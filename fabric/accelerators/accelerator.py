@@ -6,18 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from fabric._core.config import Devices
-from fabric._core.lightning_hints import with_hints
+from fabric._core.lightning_hints import ACCELERATOR_ATTRIBUTES, with_hints
 from fabric._core.precision import Precision
 from fabric._core.timeline import Event, HostEvent
 from fabric._core.tree import move
-from fabric._lightning.table import ACCELERATOR_ATTRIBUTES
 from fabric.errors import ConfigError
-
-# Each pair is two names for one method. A subclass may override, and call, either one.
-_RENAMED_METHODS = (("send", "to_device_async"), ("fetch", "to_host_async"))
 
 
 @with_hints(ACCELERATOR_ATTRIBUTES)
@@ -42,15 +37,6 @@ class Accelerator(ABC):
     """Whether `end_step` has work to do."""
     ranks_are_threads = False
     """Whether several ranks run in this process, and so share the CPU's global generators."""
-
-    @override
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for old_name, new_name in _RENAMED_METHODS:
-            if new_name in vars(cls):
-                setattr(cls, old_name, vars(cls)[new_name])
-            elif old_name in vars(cls):
-                setattr(cls, new_name, vars(cls)[old_name])
 
     @staticmethod
     @abstractmethod
@@ -154,6 +140,3 @@ class Accelerator(ABC):
             return None
 
         return read
-
-    send = to_device_async
-    fetch = to_host_async

@@ -233,3 +233,7 @@ def _xm() -> Any:
     import torch_xla.core.xla_model as xm
 
     return xm
+
+
+# Lightning's flags.
+_XLA_AVAILABLE = _XLA_GREATER_EQUAL_2_1 = _xla_version() is not None

@@ -3,7 +3,6 @@
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 from fabric._launch import current
@@ -50,27 +49,6 @@ class BuiltinLogger(Logger):
     def _takes_as_is(self, value: Any) -> bool:
         """Whether the library behind this logger has its own way to record such a value."""
         return False
-
-
-class NoOpExperiment:
-    """Stands for a logger's `experiment` on ranks other than 0. It takes any call, such as `.config.update(...)`."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __getitem__(self, key: Any) -> Any:
-        return self
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pass
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
 
 
 def expand(path: str | os.PathLike[str]) -> str:

@@ -6,7 +6,6 @@ loggers in the order in which they were logged, and all of them do before a chec
 """
 
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from torch import Tensor
 from fabric._core import exit_hooks, shards, tree
 from fabric._core.callsite import warn
 from fabric._launch.cluster import LAUNCH
-from fabric.errors import ConfigError
+from fabric.errors import ConfigError, UsageError
 from fabric.loggers._builtin import BuiltinLogger
 from fabric.strategies import Strategy
 
@@ -36,15 +35,13 @@ class _PendingValue:
 class LogQueue:
     """A Fabric's loggers, and the entries that wait for the device."""
 
-    def __init__(self, loggers: list[Any], strategy: Strategy) -> None:
-        _check_loggers(loggers)
-        self._loggers = loggers
+    def __init__(self, strategy: Strategy) -> None:
+        self._loggers: list[Any] = []
         self.strategy = strategy
         self._queue: deque[tuple[Any, list[_PendingValue]]] = deque()
         self._started = False
         self._logged_device_tensor = False
         self._exit_hook_pid: int | None = None
-        self._attach_builtin_loggers()
 
     @property
     def loggers(self) -> list[Any]:
@@ -73,11 +70,7 @@ class LogQueue:
         self._started = True
         strategy = self.strategy
         builtin = self._attach_builtin_loggers()
-        if strategy.world_size == 1:
-            return
-        if rank_zero := sys.modules.get("lightning_utilities.core.rank_zero"):  # how Lightning's loggers learn the rank
-            rank_zero.rank_zero_only.rank = strategy.global_rank
-        if builtin:
+        if builtin and strategy.world_size > 1:
             versions = strategy.broadcast([logger.version for logger in builtin] if strategy.is_global_zero else [])
             for logger, version in zip(builtin, versions, strict=True):
                 logger._set_version(version)
@@ -88,6 +81,12 @@ class LogQueue:
         self.flush()
         self._loggers = loggers
         self._attach_builtin_loggers()
+
+    def without_loggers(self) -> "LogQueue":
+        """What takes this queue's place in a pickle."""
+        queue = LogQueue(self.strategy)
+        queue._loggers = [_LoggerLeftBehind()]
+        return queue
 
     def start_early(self) -> None:
         """Under a launcher rank 0 is running too, so a rank that needs the folder before `launch()` can wait for it."""
@@ -180,6 +179,13 @@ class LogQueue:
                 except Exception as error:
                     failures.append((logger, error))
         return failures
+
+
+class _LoggerLeftBehind:
+    """Stands for the loggers in an unpickled Fabric, so that no value is dropped silently."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        raise UsageError("This Fabric was unpickled, and its loggers were left behind. Log through the original.")
 
 
 def _check_loggers(loggers: list[Any]) -> None:

@@ -16,7 +16,8 @@ from typing_extensions import override
 from fabric._core import exit_hooks
 from fabric._launch import identity
 from fabric.errors import ConfigError
-from fabric.loggers._builtin import BuiltinLogger, NoOpExperiment
+from fabric.loggers._builtin import BuiltinLogger
+from fabric.loggers.logger import _DummyExperiment
 
 _constructed: Counter[str] = Counter()
 """How many loggers this process has made with the same names. Each of them is another run."""
@@ -41,7 +42,7 @@ class TrackerLogger(BuiltinLogger):
     def experiment(self) -> Any:
         """The tracker's own object, for images and the like. On ranks other than 0, its methods do nothing."""
         if not self._is_writer:
-            return NoOpExperiment()
+            return _DummyExperiment()
         self.save()
         return self._experiment()
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.optional import is_installed
+from fabric._core.optional import installed_version, is_installed
 from fabric._step.module import original
 from fabric.errors import ConfigError
-from fabric.loggers._builtin import NoOpExperiment
 from fabric.loggers._folder import FolderLogger
 from fabric.loggers._values import flatten, scalars
+from fabric.loggers.logger import _DummyExperiment
+
+_TENSORBOARD_AVAILABLE = installed_version("tensorboard") is not None
 
 
 class TensorBoardLogger(FolderLogger):
@@ -51,7 +53,7 @@ class TensorBoardLogger(FolderLogger):
     @property
     def experiment(self) -> Any:
         """The `SummaryWriter`, for images and the like. On other ranks than 0, its methods do nothing."""
-        return self._writer if self._is_writer else NoOpExperiment()
+        return self._writer if self._is_writer else _DummyExperiment()
 
     @override
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

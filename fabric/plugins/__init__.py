@@ -1,23 +1,42 @@
 """The two kinds of plugin: a precision, and the description of a cluster."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
-from fabric._core.precision import Precision
-from fabric._launch.environment import ClusterEnvironment
-from fabric._lightning import find_name
-from fabric._quantization.precision import BitsandbytesPrecision
+from fabric._core.names import import_on_first_use
+from fabric.plugins import io
+
+if TYPE_CHECKING:
+    from fabric.plugins.collectives.torch_collective import TorchCollective as TorchCollective
+    from fabric.plugins.environments.cluster_environment import ClusterEnvironment
+    from fabric.plugins.precision.amp import MixedPrecision as MixedPrecision
+    from fabric.plugins.precision.bitsandbytes import BitsandbytesPrecision
+    from fabric.plugins.precision.deepspeed import DeepSpeedPrecision as DeepSpeedPrecision
+    from fabric.plugins.precision.double import DoublePrecision as DoublePrecision
+    from fabric.plugins.precision.fsdp import FSDPPrecision as FSDPPrecision
+    from fabric.plugins.precision.half import HalfPrecision as HalfPrecision
+    from fabric.plugins.precision.precision import Precision
+    from fabric.plugins.precision.transformer_engine import TransformerEnginePrecision as TransformerEnginePrecision
+    from fabric.plugins.precision.xla import XLAPrecision as XLAPrecision
 
 __all__ = ["BitsandbytesPrecision", "ClusterEnvironment", "Precision"]
 
-if TYPE_CHECKING:  # Lightning's names, which are imported on first use
-    from fabric._lightning.precisions import DeepSpeedPrecision as DeepSpeedPrecision
-    from fabric._lightning.precisions import DoublePrecision as DoublePrecision
-    from fabric._lightning.precisions import FSDPPrecision as FSDPPrecision
-    from fabric._lightning.precisions import HalfPrecision as HalfPrecision
-    from fabric._lightning.precisions import MixedPrecision as MixedPrecision
-    from fabric._lightning.precisions import TransformerEnginePrecision as TransformerEnginePrecision
-    from fabric._lightning.precisions import XLAPrecision as XLAPrecision
-    from fabric.plugins.collectives.torch_collective import TorchCollective as TorchCollective
-else:
-    __getattr__ = partial(find_name, __name__)
+import_on_first_use(
+    __name__,
+    {
+        "BitsandbytesPrecision": ".precision.bitsandbytes",
+        "ClusterEnvironment": ".environments.cluster_environment",
+        "DeepSpeedPrecision": ".precision.deepspeed",
+        "DoublePrecision": ".precision.double",
+        "FSDPPrecision": ".precision.fsdp",
+        "HalfPrecision": ".precision.half",
+        "MixedPrecision": ".precision.amp",
+        "Precision": ".precision.precision",
+        "TorchCollective": ".collectives.torch_collective",
+        "TransformerEnginePrecision": ".precision.transformer_engine",
+        "XLAPrecision": ".precision.xla",
+    },
+    lacking={
+        **io.LACKING,
+        **dict.fromkeys(("TPUBf16Precision", "TPUPrecision", "XLABf16Precision"), "Use Fabric(precision='bf16-true')."),
+    },
+)

@@ -18,13 +18,12 @@ from fabric._comm import group
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
 from fabric._core import shards, tree
 from fabric._core.config import choose, refuse_arguments
-from fabric._core.lightning_hints import with_hints
+from fabric._core.lightning_hints import STRATEGY_ATTRIBUTES, STRATEGY_HOOKS, with_hints
 from fabric._core.log import logger
 from fabric._core.precision import Precision
 from fabric._core.ranks import Ranks
 from fabric._launch import current, spawn
 from fabric._launch.cluster import LAUNCH, Cluster
-from fabric._lightning.table import STRATEGY_ATTRIBUTES, STRATEGY_HOOKS
 from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.mesh import Axis, Mesh
@@ -43,6 +42,8 @@ LIGHTNING_HINTS = {
     "checkpoint_io": "Pass an fsspec URL as the path of a checkpoint.",
 }
 """What to do in place of the arguments that all of Lightning's strategies take."""
+COPY_FABRICS = object()
+"""In the memo of a deep copy, it asks for new Fabrics. A copy otherwise shares them."""
 _PASSED_TO_FABRIC = ("accelerator", "parallel_devices", "precision", "cluster_environment")
 
 

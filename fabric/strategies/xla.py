@@ -20,13 +20,12 @@ from fabric._launch import current, spawn
 from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, detect
 from fabric._launch.script import is_interactive
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
-from fabric.accelerators import Accelerator, XLAAccelerator, device_kind
+from fabric.accelerators import Accelerator
+from fabric.accelerators.xla import XLAAccelerator, device_kind
 from fabric.errors import ConfigError, LaunchError
-from fabric.strategies.strategy import Strategy
+from fabric.strategies.strategy import COPY_FABRICS, Strategy
 
 T = TypeVar("T")
-COPY_FABRICS = object()
-"""In the memo of a deep copy, it asks for new Fabrics. A copy otherwise shares them."""
 _replica = threading.local()
 """In a replica's thread: its `device`, `cluster` and `comm`, and whether it `shares_process` with other replicas."""
 

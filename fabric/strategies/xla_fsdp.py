@@ -21,7 +21,8 @@ from fabric._parallel import init, placement, wrap_policy
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.optim import OptimizerStep, parameters_of
-from fabric.accelerators import Accelerator, layout, split_rows
+from fabric.accelerators import Accelerator
+from fabric.accelerators.xla import layout, split_rows
 from fabric.errors import ConfigError
 from fabric.strategies.strategy import Strategy
 from fabric.strategies.xla import check_all_devices, pod_hosts

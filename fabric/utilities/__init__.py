@@ -1,14 +1,21 @@
 """Small helpers for a training script."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
-from fabric._lightning import find_name
-from fabric._report.report import Report
-from fabric.utilities._peak_flops import peak_flops as peak_flops
-from fabric.utilities.data import AttributeDict, move_data_to_device, suggested_max_num_workers
-from fabric.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn
-from fabric.utilities.throughput import Throughput, ThroughputMonitor, measure_flops
+from fabric._core.names import import_on_first_use
+
+if TYPE_CHECKING:
+    from fabric._core.seeds import seed_everything as seed_everything
+    from fabric._report.report import Report
+    from fabric.utilities.apply_func import move_data_to_device
+    from fabric.utilities.data import AttributeDict, suggested_max_num_workers
+    from fabric.utilities.distributed import is_shared_filesystem as is_shared_filesystem
+    from fabric.utilities.enums import LightningEnum as LightningEnum
+    from fabric.utilities.load import _lazy_load as _lazy_load
+    from fabric.utilities.rank_zero import rank_zero_deprecation as rank_zero_deprecation
+    from fabric.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn
+    from fabric.utilities.throughput import Throughput, ThroughputMonitor, measure_flops
+    from fabric.utilities.warnings import disable_possible_user_warnings as disable_possible_user_warnings
 
 __all__ = [
     "AttributeDict",
@@ -23,15 +30,24 @@ __all__ = [
     "suggested_max_num_workers",
 ]
 
-if TYPE_CHECKING:  # Lightning's names, which are imported on first use
-    from lightning_utilities.core.enums import StrEnum
-
-    from fabric._core.seeds import seed_everything as seed_everything
-    from fabric._lightning.rank_zero import disable_possible_user_warnings as disable_possible_user_warnings
-    from fabric._lightning.rank_zero import rank_zero_deprecation as rank_zero_deprecation
-    from fabric._lightning.utilities import is_shared_filesystem as is_shared_filesystem
-    from fabric.utilities.load import _lazy_load as _lazy_load
-
-    LightningEnum = StrEnum
-else:
-    __getattr__ = partial(find_name, __name__)
+import_on_first_use(
+    __name__,
+    {
+        "AttributeDict": ".data",
+        "LightningEnum": ".enums",
+        "Report": "fabric._report.report",
+        "Throughput": ".throughput",
+        "ThroughputMonitor": ".throughput",
+        "_lazy_load": ".load",
+        "disable_possible_user_warnings": ".warnings",
+        "is_shared_filesystem": ".distributed",
+        "measure_flops": ".throughput",
+        "move_data_to_device": ".apply_func",
+        "rank_zero_deprecation": ".rank_zero",
+        "rank_zero_info": ".rank_zero",
+        "rank_zero_only": ".rank_zero",
+        "rank_zero_warn": ".rank_zero",
+        "seed_everything": "fabric._core.seeds",
+        "suggested_max_num_workers": ".data",
+    },
+)

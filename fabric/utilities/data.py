@@ -1,15 +1,12 @@
-"""Holding, loading and moving data."""
+"""Holding data, and asking about loaders."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
+from torch.utils.data import IterableDataset
 from typing_extensions import override
 
-from fabric._core import tree
 from fabric._core.config import whole_number
 from fabric._launch.cores import usable_cores
-
-T = TypeVar("T")
 
 
 class AttributeDict(dict[str, Any]):
@@ -38,15 +35,6 @@ class AttributeDict(dict[str, Any]):
         del self[name]
 
 
-def move_data_to_device(batch: T, device: torch.device | str) -> T:
-    """Move every tensor in a nested collection, and every other object that has `.to(device)`, to a device.
-
-    Example:
-        `batch = move_data_to_device({"x": x, "name": "a"}, "cuda")`
-    """
-    return tree.move(batch, device)
-
-
 def suggested_max_num_workers(local_world_size: int) -> int:
     """How many loader workers a rank can keep busy: its share of the cores minus one for itself, and at least 1.
 
@@ -54,3 +42,21 @@ def suggested_max_num_workers(local_world_size: int) -> int:
         `DataLoader(dataset, num_workers=suggested_max_num_workers(8))` on a machine that runs eight ranks.
     """
     return max(1, usable_cores() // whole_number("local_world_size", local_world_size) - 1)
+
+
+def has_iterable_dataset(dataloader: object) -> bool:
+    """Whether a loader reads a stream."""
+    return isinstance(getattr(dataloader, "dataset", None), IterableDataset)
+
+
+def sized_len(dataloader: Any) -> int | None:
+    """The length, or None if it has none."""
+    try:
+        return len(dataloader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def has_len(dataloader: object) -> bool:
+    """Whether `len` works on it."""
+    return sized_len(dataloader) is not None

@@ -11,9 +11,6 @@ from typing_extensions import override
 from fabric._checkpoint import reading, single_file, tensors
 from fabric._checkpoint.storage import StoragePath, wrap_errors
 from fabric._checkpoint.version import KEY
-from fabric._comm.communicator import Communicator
-from fabric._parallel import deferred, init
-from fabric._parallel.placement import named_tensors
 from fabric.errors import CheckpointNotFoundError
 
 
@@ -62,11 +59,3 @@ def _load_distributed_checkpoint(checkpoint_folder: str | os.PathLike[str], weig
         read_file = partial(single_file.read, weights_only=weights_only, lazy=False)
         saved = reading.read(place, read_file, weights_only=weights_only)
         return tensors.read_all({key: value for key, value in saved.items() if key != KEY}, copy_mapped=False)
-
-
-def _materialize_meta_tensors(module: nn.Module, device: torch.device | str | int) -> None:
-    """Give the module's empty tensors memory on `device`, and their initial values. Other tensors keep theirs."""
-    if any(tensor.is_meta or deferred.is_deferred(tensor) for tensor in named_tensors(module).values()):
-        device = torch.device(device)
-        init.materialize(module, device, Communicator.local(device))
-        init.check_initialized(module)

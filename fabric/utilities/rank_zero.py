@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from typing_extensions import override
 
+from fabric._core.log import logger
 from fabric._launch import current
 
 P = ParamSpec("P")
@@ -80,3 +81,48 @@ def rank_zero_warn(message: str | Warning, stacklevel: int = 2, **kwargs: Any) -
     """
     if rank_zero_only.rank == 0:
         warnings.warn(message, stacklevel=stacklevel, **kwargs)
+
+
+class LightningDeprecationWarning(DeprecationWarning):
+    """The category of `rank_zero_deprecation`."""
+
+
+def _get_rank() -> int:
+    return rank_zero_only.rank
+
+
+def rank_prefixed_message(message: str, rank: int | None) -> str:
+    """The message with the rank before it, if there is one."""
+    return message if rank is None else f"[rank: {rank}] {message}"
+
+
+def rank_zero_debug(message: object, *args: Any, **kwargs: Any) -> None:
+    """Log on rank 0, at the level DEBUG of the logger "fabric"."""
+    if rank_zero_only.rank == 0:
+        logger.debug(message, *args, **kwargs)
+
+
+def rank_zero_deprecation(message: str | Warning, stacklevel: int = 2, **kwargs: Any) -> None:
+    """`rank_zero_warn` for something deprecated."""
+    rank_zero_warn(message, stacklevel + 1, **{"category": LightningDeprecationWarning, **kwargs})
+
+
+class WarningCache(set[str]):
+    """Gives each message once, on rank 0."""
+
+    def warn(self, message: str, stacklevel: int = 2, **kwargs: Any) -> None:
+        if self._is_new(message):
+            rank_zero_warn(message, stacklevel + 1, **kwargs)
+
+    def deprecation(self, message: str, stacklevel: int = 2, **kwargs: Any) -> None:
+        if self._is_new(message):
+            rank_zero_deprecation(message, stacklevel + 1, **kwargs)
+
+    def info(self, message: str, **kwargs: Any) -> None:
+        if self._is_new(message):
+            rank_zero_info(message, **kwargs)
+
+    def _is_new(self, message: str) -> bool:
+        is_new = message not in self
+        self.add(message)
+        return is_new

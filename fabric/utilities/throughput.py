@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._core.config import whole_number
 from fabric._core.log import logger
+from fabric.accelerators import accelerator_named
 from fabric.errors import ConfigError
 from fabric.strategies import Strategy
 from fabric.utilities._peak_flops import peak_flops
@@ -185,3 +187,8 @@ def measure_flops(
         for parameter, grad in earlier_grads.items():
             parameter.grad = grad
     return counter.get_total_flops()
+
+
+def get_available_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The device's peak FLOP/s in `dtype`, or None if that is not known."""
+    return peak_flops(accelerator_named(device.type).model(device), dtype)

@@ -108,8 +108,8 @@ class NotOnTheCPU(torch.Tensor):
 class WithoutEvents(CPUAccelerator):
     """Overrides the method by its name in version 0.1."""
 
-    def fetch(self, tensor):
-        return MPSAccelerator().fetch(tensor.as_subclass(NotOnTheCPU))
+    def to_host_async(self, tensor):
+        return MPSAccelerator().to_host_async(tensor.as_subclass(NotOnTheCPU))
 
 
 def test_a_device_without_events_delivers_values_one_step_late():

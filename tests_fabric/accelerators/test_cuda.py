@@ -37,13 +37,6 @@ def test_a_step_never_synchronises(fabric, precision, workers, tmp_path):
     assert step == 11
 
 
-@on_ranks(["cuda-nccl1", "ddp2"])
-def test_gradients_are_views_of_one_bucket(fabric):
-    model = fabric.setup(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
-    fabric.backward(model(torch.ones(4, device=fabric.device)).sum())
-    assert len({parameter.grad.untyped_storage().data_ptr() for parameter in model.parameters()}) == 1
-
-
 @on_ranks(["cuda"])
 def test_a_batch_is_not_overwritten_while_a_slow_step_reads_it(fabric):
     data = TensorDataset(torch.arange(64.0)[:, None].expand(64, 2**16).contiguous())

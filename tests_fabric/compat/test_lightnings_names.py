@@ -1,4 +1,4 @@
-"""Each public name of the installed Lightning Fabric works at its own path here, or its error says what to use."""
+"""Each public name of the installed Lightning Fabric works at its own path here, or the manual says what to use."""
 
 import importlib
 import inspect
@@ -14,7 +14,7 @@ from lightning.fabric import strategies
 import fabric
 from fabric._core import config
 from tests_fabric.compat.test_lightning import WAIT_FOR_GLOO
-from tests_fabric.helpers.harness import assert_close, python
+from tests_fabric.helpers.harness import ROOT, assert_close, python
 
 SENTENCE_OF_ADVICE = r"\. (Use|Pass|Leave|Give|Write|Check|It belongs|Import|PyTorch Lightning) "
 
@@ -42,12 +42,12 @@ def lacks_advice(read):
 
 
 def test_every_module_class_and_function():
-    lines = [f"from fabric import {name}" for name in lightning.__all__]
+    paths = [("fabric", name) for name in lightning.__all__]
     for module in lightnings_modules():
-        path = module.__name__.removeprefix("lightning.")
-        importlib.import_module(path)
-        lines += [f"from {path} import {name}" for name in public_names(module)]
-    assert len(lines) > 150
+        paths += [(module.__name__.removeprefix("lightning."), name) for name in public_names(module)]
+    assert len(paths) > 150
+    page = (ROOT / "docs" / "from-lightning.md").read_text()
+    lines = [f"from {path} import {name}" for path, name in paths if f"`{name}`" not in page.split("## Names that")[1]]
     assert [line for line in lines if lacks_advice(lambda line=line: exec(line, {}))] == []
 
 

@@ -10,17 +10,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from fabric.utilities.apply_func import convert_tensors_to_scalars, convert_to_tensors
-from fabric.utilities.init import _materialize_meta_tensors
-from fabric.utilities.seed import pl_worker_init_function
-from fabric.wrappers import _FabricDataLoader, _FabricModule, _FabricOptimizer, _unwrap_objects
 from torch import nn
 from torch.distributed import fsdp
 from torch.utils.data import DataLoader
 
 from fabric import Fabric, seed_everything
 from fabric._core.config import Config
-from fabric._lightning import table
 from fabric.accelerators import CPUAccelerator, find_usable_cuda_devices
 from fabric.errors import CheckpointError, ConfigError, LaunchError, UsageError
 from fabric.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision, TransformerEnginePrecision
@@ -35,11 +30,15 @@ from fabric.strategies import (
     ZeROStrategy,
 )
 from fabric.utilities import Throughput, is_shared_filesystem
+from fabric.utilities.apply_func import convert_tensors_to_scalars, convert_to_tensors
 from fabric.utilities.data import has_iterable_dataset, has_len
+from fabric.utilities.init import _materialize_meta_tensors
 from fabric.utilities.load import _lazy_load, _materialize_tensors, _NotYetLoadedTensor
 from fabric.utilities.rank_zero import WarningCache, rank_zero_deprecation, rank_zero_only
+from fabric.utilities.seed import pl_worker_init_function
+from fabric.wrappers import _FabricDataLoader, _FabricModule, _FabricOptimizer, _unwrap_objects
 from tests_fabric.helpers.harness import assert_same, on_ranks, python
-from tests_fabric.lightning import stubs
+from tests_fabric.lightning.names import NAMES
 
 
 @pytest.fixture
@@ -48,28 +47,23 @@ def environment():
         yield os.environ
 
 
-def test_every_name_of_the_table_is_at_its_path():
-    for path, names in table.NAMES.items():
+def test_every_name_is_one_object_at_each_of_its_paths():
+    found = {}
+    for path, names in NAMES.items():
         module = importlib.import_module(path)
+        assert module.__file__.endswith(".py") and set(names) <= set(dir(module))
         for name in names:
-            source, name_there = table.SOURCES[name]
-            assert getattr(module, name) is getattr(importlib.import_module(source), name_there)
-        assert path in table.PACKAGES or set(names) <= set(dir(module))
+            assert found.setdefault(name, getattr(module, name)) is getattr(module, name)
     assert pickle.loads(pickle.dumps(rank_zero_only)) is rank_zero_only
-    assert table.SOURCES.keys() == {name for names in table.NAMES.values() for name in names}
-    assert not table.SOURCES.keys() & table.INSTEAD.keys()
+    assert (DDPStrategy.__module__, CPUAccelerator.__module__) == ("fabric.strategies.ddp", "fabric.accelerators.cpu")
 
 
-def test_the_stubs_are_those_of_the_table():
-    assert stubs.present() == stubs.expected(), stubs.__doc__
-
-
-def test_importing_fabric_loads_no_table_and_a_deep_path_no_torch():
+def test_importing_fabric_loads_no_torch_and_installs_no_finder():
     code = """
-import sys, fabric
-assert [name for name in sys.modules if name.startswith("fabric.")] == ["fabric._lightning"]
-import fabric.wrappers
-assert "torch" not in sys.modules
+import sys
+finders = list(sys.meta_path)
+import fabric.strategies
+assert "torch" not in sys.modules and sys.meta_path == finders
 """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
@@ -79,15 +73,14 @@ assert "torch" not in sys.modules
     ("line", "kind", "message"),
     [
         ("from fabric import LightningModule", ImportError, "keep importing it from `lightning`"),
-        ("import fabric as L; L.Trainer", AttributeError, "keep importing it from `lightning`"),
-        ("from fabric.pytorch.loggers import WandbLogger", ImportError, "lightning.pytorch"),
+        ("import fabric as L; L.Trainer", ImportError, "keep importing it from `lightning`"),
+        ("from fabric import pytorch", ImportError, "lightning.pytorch"),
         ("from fabric.plugins.environments import SLURMEnvironment", ImportError, "launchers are detected"),
-        ("from fabric.strategies.dp import DataParallelStrategy", ImportError, "Use DDPStrategy"),
-        ("from fabric import DDPStrategy", ImportError, "from fabric.strategies"),
-        ("import fabric.Fabric", ModuleNotFoundError, "No module named"),
+        ("from fabric.plugins.io import TorchCheckpointIO", ImportError, r"fabric\.save\(\)"),
+        ("from fabric.strategies import DataParallelStrategy", ImportError, "Use DDPStrategy"),
+        ("from fabric.plugins.precision.amp import CSVLogger", ImportError, "cannot import name"),
         ("import fabric.utilities.nothing", ModuleNotFoundError, "No module named"),
-        ("from fabric.utilities.logger import _flatten_dict", ImportError, "from lightning.fabric.utilities.logger"),
-        ("from fabric.loggers import rank_zero_experiment", ImportError, "from fabric.loggers.logger"),
+        ("import fabric as L; L.utilities.seed.nothing", AttributeError, "'fabric.utilities.seed' has no attribute"),
         ("import fabric as L; L.fabric.strategies.STRATEGY_REGISTRY.register('own')", ConfigError, "instance"),
         ("Fabric().strategy.save_checkpoint", AttributeError, r"fabric\.save\(\)"),
         ("Fabric().sharded_model", AttributeError, "init_module"),

@@ -84,7 +84,7 @@ class SlowDevice(CPUAccelerator):
 
     waits = 0
 
-    def fetch(self, tensor):
+    def to_host_async(self, tensor):
         def read(wait):
             self.waits += wait
             return torch.tensor(1.5) if wait else None

@@ -12,10 +12,10 @@ import pytest
 import fabric
 from fabric._core import config
 from fabric._data.loader import FabricLoader
-from fabric._lightning import table
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer
 from tests_fabric.helpers.harness import ROOT, python
+from tests_fabric.lightning.names import NAMES
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = ("accelerators", "errors", "loggers", "plugins", "strategies", "utilities")
@@ -152,7 +152,7 @@ def test_the_type_of_a_precision_has_every_name():
 def test_mypy_sees_results_precisions_and_lightnings_names(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(SCRIPT)
-    imports = [(module, name) for module, names in table.NAMES.items() for name in names]
+    imports = [(module, name) for module, names in NAMES.items() for name in names]
     lines = [f"from {module} import {name} as name_{number}\n" for number, (module, name) in enumerate(imports)]
     (tmp_path / "names.py").write_text("".join(lines))
     options = ["--strict", "--follow-imports=silent", "--config-file=", f"--cache-dir={ROOT / '.mypy_cache' / 'user'}"]

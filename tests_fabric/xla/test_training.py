@@ -120,7 +120,7 @@ def test_replicas_share_each_batch_and_reduce_once_a_step(fabric):
         seen += batch.cpu().flatten().tolist()
     fabric.clip_gradients(model, optimizer, max_norm=1)
     if fabric.is_global_zero:  # this rank alone waits for its device, while the others wait for it
-        fabric.accelerator.fetch(model.weight.grad)(True)
+        fabric.accelerator.to_host_async(model.weight.grad)(True)
     fabric.barrier()
     optimizer.step()
     assert len(calls) == 1

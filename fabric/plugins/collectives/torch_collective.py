@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.constants import default_pg_timeout as default_pg_timeout
 from typing_extensions import Self
 
 from fabric._comm import group as job

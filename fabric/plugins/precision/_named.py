@@ -1,4 +1,4 @@
-"""Lightning's precision classes. Each is a `Precision` that takes only some of the names."""
+"""The base of Lightning's precision classes. Each is a `Precision` that takes only some of the names."""
 
 from typing import Any, ClassVar
 
@@ -19,12 +19,14 @@ class _ByName(type):
 
     @override
     def __instancecheck__(cls, instance: Any) -> bool:
-        if type(instance) is Precision and cls in (MixedPrecision, HalfPrecision, DoublePrecision):
+        if type(instance) is Precision and "names" in vars(cls) and cls is not NamedPrecision:
             return instance.precision in cls.names
         return super().__instancecheck__(instance)
 
 
-class _Named(Precision, metaclass=_ByName):
+class NamedPrecision(Precision, metaclass=_ByName):
+    """A subclass that has `names` of its own also counts a plain `Precision` of such a name as an instance."""
+
     names: ClassVar[tuple[str, ...]] = ("32-true", "16-true", "bf16-true", "16-mixed", "bf16-mixed")
 
     def __init__(self, precision: PrecisionName | None = None) -> None:
@@ -44,53 +46,3 @@ class _Named(Precision, metaclass=_ByName):
                 f"scaler={scaler!r} cannot be used. The loss is scaled in fp16 alone, and always with the default "
                 "settings of torch's GradScaler. Remove it."
             )
-
-
-class MixedPrecision(_Named):
-    """`"16-mixed"` or `"bf16-mixed"`. Autocast runs on the Fabric's device, whatever `device` says."""
-
-    names = ("16-mixed", "bf16-mixed")
-
-    def __init__(self, precision: PrecisionName, device: str | None = None, scaler: Any = None) -> None:
-        super().__init__(precision)
-        self._check_scaler(scaler)
-        self.device = device
-
-
-class HalfPrecision(_Named):
-    """`"16-true"`, the default, or `"bf16-true"`."""
-
-    names = ("16-true", "bf16-true")
-    precision = "16-true"
-
-
-class DoublePrecision(_Named):
-    """`"64-true"`."""
-
-    names = ("64-true",)
-    precision = "64-true"
-
-
-class FSDPPrecision(_Named):
-    """The named precision, since FSDP needs no class of its own."""
-
-    def __init__(self, precision: PrecisionName, scaler: Any = None) -> None:
-        super().__init__(precision)
-        self._check_scaler(scaler)
-
-
-class DeepSpeedPrecision(_Named):
-    """The named precision."""
-
-
-class XLAPrecision(_Named):
-    """The named precision."""
-
-
-class TransformerEnginePrecision(Precision):
-    """Exists for `isinstance`. It cannot be constructed."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise ConfigError(
-            "Transformer Engine is not supported. Use precision='fp8-mixed', which trains with torchao's float8 layers."
-        )

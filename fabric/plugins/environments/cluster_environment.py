@@ -1,0 +1,5 @@
+"""temporary"""
+
+from fabric._launch.environment import ClusterEnvironment
+
+__all__ = ["ClusterEnvironment"]

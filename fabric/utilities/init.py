@@ -1,0 +1,20 @@
+"""Lightning's private helper for a model that was built empty."""
+
+import torch
+from torch import nn
+
+from fabric._comm.communicator import Communicator
+from fabric._core.names import explain_lacking
+from fabric._parallel import deferred, init
+from fabric._parallel.placement import named_tensors
+
+
+def _materialize_meta_tensors(module: nn.Module, device: torch.device | str | int) -> None:
+    """Give the module's empty tensors memory on `device`, and their initial values. Other tensors keep theirs."""
+    if any(tensor.is_meta or deferred.is_deferred(tensor) for tensor in named_tensors(module).values()):
+        device = torch.device(device)
+        init.materialize(module, device, Communicator.local(device))
+        init.check_initialized(module)
+
+
+explain_lacking(__name__, {"_EmptyInit": "Use `with fabric.init_module(empty_init=True):`."})

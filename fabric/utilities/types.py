@@ -1,0 +1,16 @@
+"""Lightning's names for types."""
+
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+from torch.distributed import ProcessGroup, ReduceOp
+from torch.optim import Optimizer
+
+__all__ = ["_DEVICE", "_PATH", "CollectibleGroup", "Optimizable", "ProcessGroup", "ReduceOp", "Steppable"]
+
+CollectibleGroup: TypeAlias = ProcessGroup
+Optimizable: TypeAlias = Optimizer
+Steppable: TypeAlias = Optimizer
+_DEVICE: TypeAlias = torch.device | str | int
+_PATH: TypeAlias = str | Path
