@@ -15,7 +15,8 @@ from fabric import Fabric
 from fabric.errors import ConfigError, UsageError
 from fabric.loggers import CSVLogger
 from fabric.plugins.collectives import TorchCollective
-from fabric.strategies import COPY_FABRICS, DDPStrategy, ZeROStrategy
+from fabric.strategies import DDPStrategy, ZeROStrategy
+from fabric.strategies.strategy import COPY_FABRICS
 from tests_fabric.helpers.harness import (
     assert_close,
     assert_same,
