@@ -52,9 +52,9 @@ def measure(rounds: int = 9) -> list[tuple[str, str]]:
     """Each figure with its label."""
     loop, replay, stateful = map(statistics.median, zip(*(_ratios() for _ in range(rounds)), strict=True))
     return [
-        ("A batch of two numbers from a stream without workers, over torch's loader (target 2)", f"{loop:.2f}"),
-        ("The same batch in the replay of a resume (target 2)", f"{replay:.2f}"),
-        ("The same batch from a stream that has `state_dict` (target 2)", f"{stateful:.2f}"),
+        ("A batch of two numbers from a stream without workers, over torch's loader", f"{loop:.2f}"),
+        ("The same batch in the replay of a resume", f"{replay:.2f}"),
+        ("The same batch from a stream that has `state_dict`", f"{stateful:.2f}"),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The random state of Python, NumPy and torch: seeding it, saving it, and drawing without disturbing it."""
+"""The random state of Python, NumPy and torch: seeding it, saving it and restoring it."""
 
 import hashlib
 import math
@@ -6,22 +6,20 @@ import os
 import pickle
 import random
 import sys
-import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from fabric._core import random_memory
 from fabric._core.log import logger
 from fabric.errors import ConfigError
 
 # Lightning's names, because scripts and libraries read them.
 _SEED, _SEED_WORKERS = "PL_GLOBAL_SEED", "PL_SEED_WORKERS"
 GLOBAL_NAMES = ("python", "numpy", "torch")
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GLOBAL_GENERATORS: tuple[Any, ...] = (random, np.random, torch.default_generator)
 
 
 def seed_everything(seed: int | None = None, workers: bool | None = False, verbose: bool = True) -> int:
@@ -89,9 +87,14 @@ def derive(*parts: object) -> int:
 
 
 def seed_host(seed: int, others: Sequence[Any] = ()) -> None:
-    """Seed the three global generators of the CPU and `others`, as `PrivateRandom` does, and no device's."""
-    for number, source in enumerate((*_GLOBAL, *others)):
-        _seeder(source)(seed + number)
+    """Seed the three global generators of the CPU and `others`, and no device's."""
+    for own_seed, generator in enumerate((*GLOBAL_GENERATORS, *others), seed):
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own_seed)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
+        else:
+            generator.seed(own_seed % 2**32)
 
 
 def checksums() -> dict[str, int]:
@@ -102,88 +105,13 @@ def checksums() -> dict[str, int]:
 
 def host_state() -> dict[str, Any]:
     """The state of the three global generators, in types that a weights-only load accepts."""
-    name, keys, *rest = _getter(np.random)()
+    numpy_state: Any = np.random.get_state()
+    name, keys, *rest = numpy_state
     return {"python": random.getstate(), "numpy": (name, keys.tolist(), *rest), "torch": torch.get_rng_state()}
 
 
 def set_host_state(state: dict[str, Any]) -> None:
     """Restore what `host_state` returned."""
-    for source, name in zip(_GLOBAL, GLOBAL_NAMES, strict=True):
-        _setter(source)(state[name])
-
-
-class PrivateRandom:
-    """Inside this context the global generators, and `others`, draw from a separate random sequence.
-
-    Entering it again continues that sequence, unless `restart` has been called. Leaving it restores the generators, so
-    other code sees no change.
-    """
-
-    def __init__(self, seed: int | None, others: Sequence[Any] = ()) -> None:
-        """Without a `seed`, each entry leaves the generators as they are until `seed` is called."""
-        self._seed = seed
-        self._others = others
-        self._is_continued = seed is not None
-        self._find_sources()
-
-    def _find_sources(self) -> None:
-        self._numpy = random_memory.of_numpy()
-        sources: list[Any] = [random_memory.of_python() or random, self._numpy or np.random]
-        sources += [torch.default_generator, *self._others]
-        self._getters = [_getter(source) for source in sources]
-        self._setters = [_setter(source) for source in sources]
-        self._seeders = [_seeder(source) for source in sources]
-        self._private_states: list[Any] = []
-
-    def restart(self, seed: int) -> None:
-        """From now on, each entry begins at the start of this seed's sequence."""
-        self._seed, self._private_states, self._is_continued = seed, [], False
-
-    def __enter__(self) -> None:
-        self._lock = _locks.get(pid := os.getpid()) or _locks.setdefault(pid, threading.RLock())
-        self._lock.acquire()
-        if random_memory.of_numpy() is not self._numpy:  # the program has called np.random.set_bit_generator
-            self._find_sources()
-        self._outer_states = [get_state() for get_state in self._getters]
-        if self._private_states:
-            for set_state, state in zip(self._setters, self._private_states, strict=False):
-                set_state(state)
-        elif self._seed is not None:
-            self.seed(self._seed)
-
-    def seed(self, seed: int) -> None:
-        """Inside the context, go to the start of this seed's sequence."""
-        for number, set_seed in enumerate(self._seeders):
-            set_seed(seed + number)
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_continued:
-            self._private_states = [get_state() for get_state in self._getters]
-        for set_state, state in zip(self._setters, self._outer_states, strict=False):
-            set_state(state)
-        self._lock.release()
-
-
-# XLA's ranks may be threads, which share the global generators. A forked child must not inherit a lock that is held.
-_locks: dict[int, Any] = {}
-_GLOBAL: tuple[Any, ...] = (random, np.random, torch.default_generator)
-
-
-def _getter(source: Any) -> Callable[[], Any]:
-    if isinstance(source, np.random.Generator):
-        return lambda: source.bit_generator.state
-    return source.getstate if hasattr(source, "getstate") else source.get_state
-
-
-def _setter(source: Any) -> Callable[[Any], Any]:
-    if isinstance(source, np.random.Generator):
-        return lambda state: setattr(source.bit_generator, "state", state)
-    return source.setstate if hasattr(source, "setstate") else source.set_state
-
-
-def _seeder(source: Any) -> Callable[[int], Any]:
-    if isinstance(source, np.random.Generator):
-        return lambda seed: _setter(source)(type(source.bit_generator)(seed).state)
-    if isinstance(source, torch.Generator):
-        return source.manual_seed
-    return lambda seed: source.seed(seed % 2**32)
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import get_worker_info
 
 from fabric._core import seeds
 from fabric._parallel.generators import Fork, Generators, States
@@ -43,8 +42,8 @@ class RankRandom:
         self._loops: set[_Loop] = set()
         self._fork: Fork | None = None
         """The fork for the loops' present batch."""
-        self._shared_blocks = 0
-        self._is_seeded_for_block = False
+        self._shared_blocks: list[bool] = []
+        """For each open block of `shared`, whether the generators had to be seeded for it."""
         self._thread = threading.get_ident()
         """The thread that trains. One that reads batches ahead must not reseed in the middle of a forward."""
         self._seeded_apart: list[str] = []
@@ -58,7 +57,7 @@ class RankRandom:
         """`torch.initial_seed()`, as it is outside a loop."""
         if self._fork is None or not self.generators.are_forked() or self.generators.accelerator.ranks_are_threads:
             return torch.initial_seed()
-        return _seed_in(self._fork.outer.host_state)
+        return torch.Generator().set_state(self._fork.outer.host_state).initial_seed()
 
     def compare_seeds(self) -> None:
         """Find out whether the program has seeded the data ranks differently. All ranks call this, at set-up."""
@@ -182,49 +181,26 @@ class RankRandom:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """See `Fabric.shared_rng`."""
-        generators = self.generators
-        if self._comm.size == 1 or (self._shared_blocks and generators.accelerator.ranks_are_threads):
+        if self._comm.size == 1 or (self._shared_blocks and self.generators.accelerator.ranks_are_threads):
             yield
             return
-        if get_worker_info() is not None:
-            raise UsageError(
-                "fabric.shared_rng() needs the other ranks, which a loader's worker cannot reach. Draw in the loop."
-            )
-        states = generators.get()
-        with self._comm.call("shared_rng"):
-            ranks = self._comm.all_gather_object((states.with_count(0).checksum(), seeds.checksums(), states.count))
-        self._shared_blocks += 1
-        try:
-            if generators.accelerator.ranks_are_threads or any(theirs[:2] != ranks[0][:2] for theirs in ranks):
-                # Only from torch's states, which are all that activation checkpointing restores.
-                with self._seeded(seeds.derive(ranks[0][0], ranks[0][2])):
-                    yield
-            else:
-                yield
-        finally:
-            self._shared_blocks -= 1
-            self._follow_loops()
+        from fabric._parallel.shared_random import same_numbers
 
-    @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        """Seed all generators for a block. Afterwards they go on as before, but would give another block a new seed."""
-        generators = self.generators
-        states = generators.get()
-        was_seeded, self._is_seeded_for_block = self._is_seeded_for_block, True
         try:
-            # Its lock also makes ranks that are threads take turns.
-            with seeds.PrivateRandom(seed):
-                generators.seed_as_fork(seed)
-                yield
+            with same_numbers(self._comm, self.generators) as is_seeded:
+                self._shared_blocks.append(is_seeded)
+                try:
+                    yield
+                finally:
+                    self._shared_blocks.pop()
         finally:
-            self._is_seeded_for_block = was_seeded
-            generators.set(states.with_count(states.count + 1))
+            self._follow_loops()
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """The states as they would be if the loop ended now. docs/checkpoint-format.md lists the keys."""
-        if self._is_seeded_for_block:
+        if any(self._shared_blocks):
             raise UsageError("The random state cannot be saved inside fabric.shared_rng(). Save after the block.")
         accelerator, shared = self.generators.accelerator, self._shared_states()
         state = seeds.host_state() | {accelerator.name: shared.device_state}
@@ -237,34 +213,9 @@ class RankRandom:
 
     def load_state_dicts(self, states: list[dict[str, Any]]) -> None:
         """Take this rank's of all ranks' saved states. On another number of ranks, derive a new seed from rank 0's."""
-        mesh, accelerator, device = self._mesh, self.generators.accelerator, self._comm.device
+        from fabric._parallel.saved_random import restore
+
         self._fork = None
-        was_seeded_apart = len({_seed_in(state["torch"]) for state in states}) > 1
-        new_seed = seeds.derive(
-            states[0]["torch"].numpy().tobytes().hex(), mesh.data_rank if was_seeded_apart else 0, mesh.data_world_size
-        )
-        own = states[self._saved_rank_to_follow(states)] if len(states) == self._comm.size else {}
-        if own:
-            seeds.set_host_state(own)
-        else:
-            seeds.seed_host(new_seed)
-        if accelerator.ranks_are_threads and "thread" in own:
-            self.generators.host.set_state(own["thread"])
-        if accelerator.name in own:
-            accelerator.set_random_state(device, own[accelerator.name])
-        else:
-            accelerator.seed(device, new_seed)
-        self._seeded_apart = own.get("seeded_apart", list(seeds.GLOBAL_NAMES) if was_seeded_apart else [])
+        self._seeded_apart = restore(states, self._mesh, self.generators)
         self._compared_seed = torch.initial_seed()
         self._follow_loops()
-
-    def _saved_rank_to_follow(self, states: list[dict[str, Any]]) -> int:
-        """Ranks that get the same batches must draw the same numbers, even if they were saved in another layout."""
-        data_ranks = [self._mesh.data_rank_of(rank) for rank in range(self._comm.size)]
-        if [state.get("data_rank") for state in states] == data_ranks:
-            return self._comm.rank
-        return data_ranks.index(self._mesh.data_rank)
-
-
-def _seed_in(state: torch.Tensor) -> int:
-    return torch.Generator().set_state(state).initial_seed()

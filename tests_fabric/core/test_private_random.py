@@ -1,4 +1,4 @@
-"""Private random state gives the numbers that the generators' public calls would, without making those calls."""
+"""Private random state continues its own sequence, and leaves no trace in that of the loop."""
 
 import random
 from unittest import mock
@@ -8,9 +8,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fabric import Fabric
-from fabric._core import random_memory, seeds
+from fabric._core import seeds
+from fabric._core.private_random import PrivateRandom
 
-ENTER = seeds.PrivateRandom.__enter__
+ENTER = PrivateRandom.__enter__
 
 
 def draw():
@@ -20,7 +21,7 @@ def draw():
 
 def interleaved():
     seeds.seed_host(1)
-    private, drawn = seeds.PrivateRandom(7), []
+    private, drawn = PrivateRandom(7), []
     for _ in range(4):
         drawn.append(draw())
         with private:
@@ -28,24 +29,20 @@ def interleaved():
     return drawn
 
 
-def test_copied_memory_gives_the_same_numbers(monkeypatch):
-    assert random_memory.of_python() and random_memory.of_numpy()
+def test_both_sequences_are_those_of_their_seeds():
     drawn = interleaved()
     for seed, own in ((1, drawn[::2]), (7, drawn[1::2])):
         seeds.seed_host(seed)
         assert own == [draw() for _ in range(4)]
-    monkeypatch.setattr(random_memory, "of_python", lambda: None)
-    monkeypatch.setattr(random_memory, "of_numpy", lambda: None)
-    assert interleaved() == drawn
 
 
 def test_another_bit_generator_is_left_undisturbed():
-    private, usual = seeds.PrivateRandom(7), np.random.get_bit_generator()
-    np.random.set_bit_generator(np.random.MT19937(3))
+    private, usual = PrivateRandom(7), np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(3))
     try:
         with private:
             draw()
-        assert np.random.rand() == np.random.RandomState(np.random.MT19937(3)).rand()
+        assert np.random.rand() == np.random.RandomState(np.random.PCG64(3)).rand()
     finally:
         np.random.set_bit_generator(usual)
 
@@ -61,7 +58,7 @@ def test_a_replay_swaps_the_random_state_for_its_first_batch_and_once_for_the_re
     for _ in range(10):
         next(batches)
     second.load_state_dict(first.state_dict())
-    with mock.patch.object(seeds.PrivateRandom, "__enter__", autospec=True, side_effect=ENTER) as enter:
+    with mock.patch.object(PrivateRandom, "__enter__", autospec=True, side_effect=ENTER) as enter:
         replayed = iter(second)
         rest = [next(replayed)]
     assert enter.call_count == 2
