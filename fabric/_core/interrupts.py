@@ -5,6 +5,9 @@ half-way through a collective. So fabric's handler takes the place of Python's. 
 Python's does. Inside one it only notes the signal, and the end of the outermost hold raises. A second Ctrl-C is never
 held, and a handler that the script has installed is never replaced.
 
+A loop over a set-up loader holds it too, until it asks for its next batch, since a batch counts as consumed once it is
+yielded.
+
 In a job of several ranks, all must also stop at the same place. There an `Agreement` has the last word on when to
 raise (`_comm/stopping.py`).
 
@@ -16,6 +19,7 @@ import contextlib
 import os
 import signal
 import threading
+from collections.abc import Callable
 from threading import get_ident
 from typing import Protocol
 
@@ -43,6 +47,10 @@ class _State:
         self.firm_holds = 0
         self.is_pending = False
         self.agreement: Agreement | None = None
+        self.loop: object = None
+        """The pass over a loader whose iteration is under way."""
+        self.has_stepped = False
+        """Whether that iteration has had an optimizer step."""
 
 
 _state = _State()
@@ -54,25 +62,22 @@ def _on_sigint(*_: object) -> None:
     _state.is_pending = True
     if _state.agreement is not None:
         _state.agreement.begin()
+    elif _state.loop is not None:
+        with contextlib.suppress(OSError):  # not through a logger, whose stream the main thread may be writing to
+            os.write(2, b"\nfabric: stopping before the next batch. Press Ctrl-C again to stop at once.\n")
     _raise_if_due()
-
-
-def on_reminder(*_: object) -> None:
-    """The handler of a signal that an `Agreement` sends so that it is asked again."""
-    if _state.is_pending:
-        _raise_if_due()
 
 
 def _raise_if_due() -> None:
     if _state.agreement is None:
-        if not _state.holds:
+        if not _state.holds and _state.loop is None:
             _raise()
     elif _state.agreement.may_raise(_state.holds > 0):
         _raise()
 
 
 def _raise() -> None:
-    _state.is_pending = False
+    _state.is_pending, _state.loop = False, None
     if _state.agreement is not None:
         _state.agreement.end()
     raise KeyboardInterrupt
@@ -119,11 +124,27 @@ def end_hold(has_failed: bool = False) -> None:
         _raise_if_due()
 
 
-def before_next_batch() -> None:
-    """Say that the loop has asked for a batch, so that it is done with the one before."""
-    if _state.agreement is not None and begin_hold():
+def before_next_batch(loop: object, is_for_training: Callable[[], bool], is_first: bool = False) -> None:
+    """Say that a pass over a loader is asked for a batch, so that the program is done with the one before.
+
+    An iteration ends at the first such call after an optimizer step. Unless the pass `is_for_training`, it also ends
+    at the next call for the same pass, but not at one for another, which may be zipped with it or be a validation.
+    """
+    if not begin_hold():
+        return
+    if _state.agreement is not None and not is_first:
         _state.agreement.note("batch")
-        end_hold()
+    if _state.has_stepped or (_state.is_pending and _state.loop is loop and not is_for_training()):
+        _state.loop, _state.has_stepped = None, False
+    end_hold()
+    if _state.loop is None:
+        _state.loop = loop
+
+
+def end_loop(loop: object) -> None:
+    """Say that a pass has ended. This does not raise, since Python may be deleting the iterator."""
+    if _state.loop is loop:
+        _state.loop = None
 
 
 class _Hold:
@@ -144,6 +165,7 @@ class _Hold:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if get_ident() == _state.main_thread:
             _state.firm_holds -= self._is_firm
+            _state.has_stepped |= self is during_step
             if _state.agreement is not None:
                 _state.agreement.note(self._ends)
             end_hold(error is not None)

@@ -6,13 +6,12 @@ Python's and NumPy's still agree between ranks, whatever the data set has drawn.
 
 import random
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from fabric._core.seeds import GENERATORS, PrivateRandom
+from fabric._core.private_random import GENERATORS, PrivateRandom
 from fabric._data.nested import nested_objects
 from fabric._parallel.rank_random import RankRandom
 
@@ -22,43 +21,28 @@ _END = object()
 class Augmentations:
     """The random numbers of one pass."""
 
-    def __init__(self, loader: Any, rank_random: RankRandom) -> None:
+    def __init__(self, dataset: Any, rank_random: RankRandom) -> None:
         self._rank_random = rank_random
-        self._private: PrivateRandom | None = None
+        self._held = held_generators(dataset)
+        self._private = PrivateRandom(None, self._held)
         self._is_reading = False
-        if rank_random.is_needed and not loader.num_workers and _may_draw(loader):
-            self._held = held_generators(loader.dataset)
-            self._private = PrivateRandom(None, self._held)
 
     def around(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The loader's batches, read without a trace in the generators."""
-        return batches if self._private is None else self._read(batches, self._private)
-
-    def _read(self, batches: Iterator[Any], private: PrivateRandom) -> Iterator[Any]:
         while True:
             self._is_reading = self._rank_random.separates_augmentations(holds_generators=bool(self._held))
-            if self._is_reading:
-                with private:
-                    batch = next(batches, _END)
-            else:
+            with self._private if self._is_reading else nullcontext():
                 batch = next(batches, _END)
             if batch is _END:
                 return
             yield batch
 
-    def begin_batch(self, seed: int) -> None:
-        """Called as the loader takes a batch's indices from its sampler."""
-        if self._private is not None and self._is_reading:
-            self._private.seed(seed)
-
-
-def _may_draw(loader: Any) -> bool:
-    """False if a batch is only indexed and stacked, which is so quick that a swap of the generators would show."""
-    dataset = loader.dataset
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    is_plain = type(dataset) in (TensorDataset, torch.Tensor, np.ndarray, list, range)
-    return not (is_plain and type(loader) is DataLoader and loader.collate_fn is default_collate)
+    def with_seeds(self, seeded: Iterator[tuple[Any, int]]) -> Iterator[Any]:
+        """What the loader gets from its sampler. The generators are seeded as it takes each batch's indices."""
+        for indices, seed in seeded:
+            if self._is_reading:
+                self._private.seed(seed)
+            yield indices
 
 
 def held_generators(dataset: Any) -> list[Any]:

@@ -8,24 +8,28 @@ The position counts samples of the global order. Resuming skips their indices, a
 """
 
 import copy
+import dataclasses
 import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sized
+from functools import partial
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Sampler, SequentialSampler
 from typing_extensions import override
 
 from fabric._core import torch_private
 from fabric._core.seeds import derive
-from fabric._data import workers
-from fabric._data.augmentation import Augmentations
-from fabric._data.batch_sharder import BatchSharder, RankBatch, skip_batches
-from fabric._data.cursor import Order
-from fabric._data.nested import nested_objects
-from fabric._data.order import Chunks, SamplerRunner, fingerprint
+from fabric._data import fetching
+from fabric._data.batch_sharder import BatchSharder, RankBatch
+from fabric._data.nested import has_set_epoch, nested_objects
+from fabric._data.order import TORCH_SAMPLERS, Chunks, chunks_of_torch_sampler, fingerprint
+from fabric._data.position import Order
 from fabric._data.source import Item, Reading, Source
 from fabric.errors import CheckpointError, ConfigError, UsageError
 
@@ -81,7 +85,7 @@ class IndexedSource(Source):
         exact: bool | None,
         equal_shapes: bool = False,
     ) -> None:
-        """See `BatchSharder` for `exact` and `equal_shapes`."""
+        """See `BatchSharder` for `exact`. XLA needs `equal_shapes` on all ranks."""
         super().__init__(loader, rank, ranks, seed, index)
         if loader.num_workers and not loader.in_order:
             raise ConfigError("With in_order=False, batches come in an order that cannot be resumed. Remove it.")
@@ -96,7 +100,11 @@ class IndexedSource(Source):
         self._has_custom_batches = self._is_batched and not is_torch_batching
         self._outermost = outermost
         self._sampler: Any = outermost.sampler if is_torch_batching else outermost
-        self._runner = SamplerRunner(outermost)
+        self._run_sampler = chunks_of_torch_sampler
+        if type(self._sampler) not in TORCH_SAMPLERS or has_set_epoch(outermost):
+            from fabric._data.custom_samplers import SamplerRunner
+
+            self._run_sampler = SamplerRunner(outermost).chunks
 
         # DistributedSampler takes every N-th index. The sharder does that instead, since it can count the repeats.
         strided = _is_torch_distributed_sampler(self._sampler, rank, ranks)
@@ -107,12 +115,12 @@ class IndexedSource(Source):
                 "itself. Give the loader a sampler of the whole data set."
             )
         self.per_rank = not strided and (is_split_by_user or not split)
-        self._sharder = BatchSharder(0, 1) if self.per_rank else BatchSharder(rank, ranks, exact, strided, equal_shapes)
+        sharder = _sharder(self._has_custom_batches, equal_shapes and exact is None)
+        self._sharder = sharder(0, 1) if self.per_rank else sharder(rank, ranks, exact, strided)
 
         self._rank_sampler = _RankSampler(self, outermost)
         vars(self.loader)[attribute] = self._rank_sampler  # DataLoader refuses a plain assignment
         self.can_read_ahead = loader.num_workers > 0
-        self.shuffles = not isinstance(self._sampler, SequentialSampler)
         self._last_epoch = 0
         self._pass_using_workers: object = None
 
@@ -135,7 +143,7 @@ class IndexedSource(Source):
         sampler = self._global_sampler()
         if order.variant and self._sharder.strided:
             sampler.seed = derive(sampler.seed, order.variant)  # it shuffles by this and the epoch alone
-        return self._runner.chunks(sampler, self.seed_for("order", *order.seed_parts), order.epoch)
+        return self._run_sampler(sampler, self.seed_for("order", *order.seed_parts), order.epoch)
 
     def summary(self, epoch: int) -> list[str]:
         """What must be the same on all ranks for their shards to fit together."""
@@ -154,15 +162,14 @@ class IndexedSource(Source):
         """Whether some ranks have one step less than others."""
         if not self._sharder.exact or not isinstance(self._sampler, Sized):
             return False
-        first_rank = BatchSharder(0, self.ranks, exact=True)
-        last_rank = BatchSharder(self.ranks - 1, self.ranks, exact=True)
+        first_rank, last_rank = (dataclasses.replace(self._sharder, rank=rank) for rank in (0, self.ranks - 1))
         return self._steps(first_rank) != self._steps(last_rank)
 
     @override
     def __len__(self) -> int:
         return self._steps(self._sharder)
 
-    def _steps(self, sharder: BatchSharder) -> int:
+    def _steps(self, sharder: Any) -> int:
         length = len(self._global_sampler())
         if not self._has_custom_batches:
             return sharder.sample_steps(length, *self._batch_size_and_drop_last())
@@ -189,48 +196,26 @@ class IndexedSource(Source):
 
         head = first_chunk[: self.ranks]
         if self._has_custom_batches:
-            rank_batches = self._sharder.batches(skip_batches(items, position), head, position, is_evaluation)
+            rank_batches = self._sharder.batches(items, head, position, is_evaluation)
         else:
-            remaining = itertools.islice(items, position, None)
             rank_batches = self._sharder.samples(
-                remaining, head, position, *self._batch_size_and_drop_last(), is_evaluation
+                items, head, position, *self._batch_size_and_drop_last(), is_evaluation
             )
         return self._fetch(rank_batches, chunks, order, position), state.copy
-
-    def _indices(
-        self, rank_batches: Iterator[RankBatch], requested: deque[RankBatch], order: Order, augmentations: Augmentations
-    ) -> Generator[Any, None, None]:
-        """What the loader gets from its sampler. Each batch that it asks for is added to `requested`."""
-        has_workers = self.loader.num_workers > 0
-        epoch_and_seed = None
-        if self._datasets_with_epoch and self.loader.persistent_workers:
-            epoch_and_seed = (order.epoch, self.seed_for("data", order.epoch))
-        for rank_batch in rank_batches:
-            requested.append(rank_batch)
-            indices, position, _ = rank_batch
-            if has_workers or self.ranks > 1:
-                seed = self.seed_for("batch", *order.seed_parts, position, self.rank)
-                augmentations.begin_batch(seed)
-            if has_workers:
-                yield workers.SeededIndices(indices, self._is_batched, seed, epoch_and_seed, seeds_held=self.ranks > 1)
-            else:
-                yield indices if self._is_batched else indices[0]
 
     def _fetch(
         self, rank_batches: Iterator[RankBatch], chunks: Chunks, order: Order, start: int
     ) -> Generator[Item, None, None]:
         """Run the user's loader on this rank's indices."""
         requested: deque[RankBatch] = deque()
-        augmentations = Augmentations(self.loader, self.rank_random)
-        indices = self._indices(rank_batches, requested, order, augmentations)
-        self._rank_sampler.indices = indices
+        recorded = _recorded(rank_batches, requested)
         if self._pass_using_workers is not None:
             torch_private.forget_persistent_workers(self.loader)  # or torch would take them from the other pass
         this_pass = self._pass_using_workers = object()
         self.loader.generator.manual_seed(self.seed_for("workers", *order.seed_parts, self.rank))
         position = start
         try:
-            for batch in augmentations.around(workers.iterate(self.loader)):
+            for batch in self._iterate(recorded, order):
                 if requested:
                     _, position, uneven = requested.popleft()
                 elif self._sharder.ranks == 1 and start == 0:  # a subclass that ignores its sampler can still run
@@ -242,25 +227,60 @@ class IndexedSource(Source):
                     )
                 yield batch, position, uneven
         finally:
-            indices.close()
+            recorded.close()
             chunks.close()
             if self._pass_using_workers is this_pass:
                 self._pass_using_workers = None
 
-    @override
-    def check_can_resume(self, saved: dict[str, Any]) -> None:
-        if "begins" not in saved:
-            raise CheckpointError("The saved position is that of a stream, but this loader's data set is map-style.")
-        saved_samplers = 1 if saved["shared_order"] else saved["world_size"]
-        samplers = self.ranks if self.per_rank else 1
-        if saved_samplers != samplers:
-            raise CheckpointError(
-                f"The checkpoint's loader used {_describe_samplers(saved_samplers)}, but this one uses "
-                f"{_describe_samplers(samplers)}, so its position cannot be restored. Each rank has its own sampler "
-                "if that splits the data itself, or with use_distributed_sampler=False. Resume with the same number "
-                "of ranks and the same set-up, or from the end of an epoch."
-            )
+    def _iterate(self, rank_batches: Iterator[RankBatch], order: Order) -> Iterator[Any]:
+        """The loader's batches for these indices. Each batch has a seed for its augmentations, where it needs one."""
+        is_batched, rank = self._is_batched, self.rank  # the generators below must not refer to this object
+        seed_for_batch = partial(derive, self.seed, self.index, "batch", *order.seed_parts)
+        seeded = (
+            (indices if is_batched else indices[0], seed_for_batch(position, rank))
+            for indices, position, _ in rank_batches
+        )
+        if self.loader.num_workers:
+            from fabric._data import workers
+
+            epoch_and_seed = None
+            if self.has_set_epoch and self.loader.persistent_workers:
+                epoch_and_seed = (order.epoch, self.seed_for("data", order.epoch))
+            self._rank_sampler.indices = workers.with_seeds(seeded, is_batched, epoch_and_seed, self.ranks > 1)
+            return workers.iterate(self.loader)
+        if self.rank_random.is_needed and _may_draw(self.loader):
+            from fabric._data.augmentation import Augmentations
+
+            augmentations = Augmentations(self.loader.dataset, self.rank_random)
+            self._rank_sampler.indices = augmentations.with_seeds(seeded)
+            return augmentations.around(fetching.iterate(self.loader))
+        self._rank_sampler.indices = (indices if is_batched else indices[0] for indices, _, _ in rank_batches)
+        return fetching.iterate(self.loader)
 
 
-def _describe_samplers(count: int) -> str:
-    return "one shared sampler" if count == 1 else f"a sampler for each of {count} ranks"
+def _sharder(has_custom_batches: bool, equal_shapes: bool) -> Callable[..., Any]:
+    """The kind of `BatchSharder` that a loader needs."""
+    if has_custom_batches:
+        from fabric._data.custom_batches import CustomBatchSharder
+
+        return partial(CustomBatchSharder, equal_shapes=equal_shapes)
+    if equal_shapes:
+        from fabric._data.equal_shapes import EqualShapesSharder
+
+        return EqualShapesSharder
+    return BatchSharder
+
+
+def _recorded(rank_batches: Iterator[RankBatch], requested: deque[RankBatch]) -> Generator[RankBatch, None, None]:
+    for rank_batch in rank_batches:
+        requested.append(rank_batch)
+        yield rank_batch
+
+
+def _may_draw(loader: Any) -> bool:
+    """False if a batch is only indexed and stacked, which is so quick that a swap of the generators would show."""
+    dataset = loader.dataset
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    is_plain = type(dataset) in (data.TensorDataset, Tensor, np.ndarray, list, range)
+    return not (is_plain and type(loader) is DataLoader and loader.collate_fn is data.default_collate)

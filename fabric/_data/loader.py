@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
@@ -18,20 +19,17 @@ from typing_extensions import override
 from fabric._core import interrupts
 from fabric._core.config import whole_number
 from fabric._core.timeline import Timeline
-from fabric._data.nested import KNOWN_EPOCHS, SetEpochHook, epoch_of, has_set_epoch, nested_objects
 from fabric._data.numbering import LoaderNumber
 from fabric._data.passes import PassTracker
-from fabric._data.sampler_epoch import with_set_epoch
+from fabric._data.position import Position
 from fabric._data.source import Item, Source
 from fabric._data.training import Training
 from fabric._data.uneven_steps import BatchWeights, LoaderUse, WeightedPass
-from fabric.errors import CheckpointError
 
 ToDevice = Callable[[Any], Callable[[], Any]]
 """Starts to copy a batch to the device, and returns a function that gives the copy."""
 InStep = Callable[[Iterable[Any]], Iterator[Any]]
 
-_STATE_KEYS = {"epoch", "position", "seed", "index", "world_size"}
 # The source's copy of the loader has values of its own for these, so they are read from the user's loader.
 _REPLACED_ATTRIBUTES = ("batch_sampler", "generator", "worker_init_fn")
 
@@ -55,13 +53,11 @@ class FabricLoader:
     _passes: PassTracker
     _to_device: ToDevice | None
     _timeline: Timeline
-    _watched_datasets: list[Any]
     _weights: BatchWeights | None
     _use: LoaderUse
 
     def __init__(
         self,
-        original: DataLoader[Any],
         source: Source,
         number: LoaderNumber,
         to_device: ToDevice | None,
@@ -70,27 +66,20 @@ class FabricLoader:
         timeline: Timeline,
     ) -> None:
         """All loaders of a Fabric have the same `training` and `weights`. With one data rank, `weights` is None."""
-        samplers = nested_objects(original.batch_sampler, original.sampler)
-        datasets = nested_objects(original.dataset)
         # Through `vars`, since `__setattr__` passes unknown names on to the DataLoader.
         vars(self).update(
             _padding=0,
-            _original=original,
+            _original=source.original,
             _source=source,
             _number=number,
-            _passes=PassTracker(training, source.shuffles, number.note_use),
+            _passes=PassTracker(training, number.note_use),
             _to_device=to_device,
             _timeline=timeline,
-            # A data set gets no SetEpochHook, since it is copied and hashed. Its `epoch` attribute is watched instead.
-            _watched_datasets=[dataset for dataset in datasets if epoch_of(dataset) is not None],
             _weights=weights,
             _use=LoaderUse(),
         )
-        self._follow_dataset_epochs()
-        self._passes.set_epoch(max((epoch_of(part) or 0 for part in samplers + datasets), default=0))
-        for sampler in samplers:
-            if has_set_epoch(sampler) and not any(sampler is dataset for dataset in datasets):
-                SetEpochHook.install(sampler).loaders.add(self)
+        if source.has_set_epoch:
+            source.epoch_link.connect(self)
 
     @property
     def epoch(self) -> int:
@@ -103,7 +92,7 @@ class FabricLoader:
             ```
         """
         self._follow_dataset_epochs()
-        return self._passes.cursor.epoch
+        return self._passes.position.epoch
 
     @property
     def padding(self) -> int:
@@ -129,59 +118,65 @@ class FabricLoader:
             ```
         """
         epoch = whole_number("epoch", epoch, least=0)
-        if epoch > 0 and not self._passes.was_used:
+        if epoch > 0 and not self._number.was_used:
             self._source.index = self._number.saved_index
         self._passes.set_epoch(epoch)
 
     def _follow_dataset_epochs(self) -> None:
         """Adopt an epoch that the user has set on a data set."""
-        for dataset in self._watched_datasets:
-            epoch = epoch_of(dataset)
-            if epoch is not None and epoch != KNOWN_EPOCHS.get(dataset):
-                KNOWN_EPOCHS[dataset] = epoch
-                self.set_epoch(epoch)
+        if self._source.has_set_epoch:
+            self._source.epoch_link.follow_datasets(self)
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        # Not a generator itself: the tracker needs to know when the iterator was created.
-        return self._source.rank_random.loop(self._iterate(self._passes.passes_begun, None), self)
+        return self._in_step(None)
 
-    def _in_step(self, in_step: InStep) -> Iterator[Any]:
-        """A pass for `Fabric.in_step`. When one rank runs out, it counts as exhausted on all ranks."""
-        return self._source.rank_random.loop(self._iterate(self._passes.passes_begun, in_step), self)
+    def _in_step(self, in_step: InStep | None) -> Iterator[Any]:
+        """A pass. Under `Fabric.in_step`, it counts as exhausted on all ranks when one runs out."""
+        return self._source.rank_random.loop(self._iterate(in_step), self)
 
-    def _iterate(self, created_at: int, in_step: InStep | None) -> Iterator[Any]:
+    def _iterate(self, in_step: InStep | None) -> Iterator[Any]:
         self._follow_dataset_epochs()
         passes, source, attributes = self._passes, self._source, vars(self)
         is_finalizing = sys.is_finalizing  # an iterator that is still held at exit is closed after modules are gone
-        run = passes.begin(created_at)
-        weighted = self._weights and WeightedPass(self._weights, self._use, run.position > 0, in_step is not None)
-        is_evaluation = weighted.is_evaluation if weighted else lambda: False
-        exhausted = False
+        run = passes.begin()
+        is_for_training = partial(passes.is_for_training, run)
+        is_exhausted = False
         try:
-            reading, run.source_state = source.read(run.order, run.position, run.source_state(), is_evaluation)
+            interrupts.before_next_batch(run, is_for_training, is_first=True)
             with ExitStack() as stack:
-                stack.enter_context(closing(reading))
-                items = reading if self._to_device is None else self._on_device(reading, self._to_device)
-                items = self._timeline.waiting_for_data(items)
-                if in_step is not None:
-                    items = in_step(items)
-                if weighted:
-                    items = stack.enter_context(closing(weighted.follow(items)))
-                for batch, position, uneven in items:
-                    passes.advance(run, position)
+                for batch, samples, uneven in self._read(run.position, in_step, stack):
+                    passes.advance(run, samples)
                     attributes["_padding"] = 0 if uneven is None else uneven.padding
                     yield batch
                     passes.go_on(run)
-                    interrupts.before_next_batch()
-                    if source.dataset_epoch != run.order.epoch and not run.is_side:
-                        source.set_dataset_epoch(run.order.epoch)  # another pass has changed it
-            exhausted = True
+                    interrupts.before_next_batch(run, is_for_training)
+                    if source.dataset_epoch != run.position.order.epoch and not run.is_side:
+                        source.set_dataset_epoch(run.position.order.epoch)  # another pass has changed it
+            is_exhausted = True
         finally:
-            if not is_finalizing() and passes.close(run, exhausted):
-                source.set_dataset_epoch(passes.cursor.order.epoch)
+            if not is_finalizing():
+                interrupts.end_loop(run)
+                passes.close(run, is_exhausted)
+                epoch = passes.position.order.epoch
+                if not is_exhausted and run.batches == 1 and epoch < run.start.epoch:
+                    source.set_dataset_epoch(epoch)  # a peek into the next epoch is undone there too
+
+    def _read(self, position: Position, in_step: InStep | None, stack: ExitStack) -> Iterator[Item]:
+        """The rest of a pass: read, copied to the device, timed, ended with the other ranks', and weighted."""
+        weighted = self._weights and WeightedPass(self._weights, self._use, position.samples > 0, in_step is not None)
+        is_evaluation = weighted.is_evaluation if weighted else lambda: False
+        reading, position.source_state = self._source.read(
+            position.order, position.samples, position.source_state(), is_evaluation
+        )
+        stack.enter_context(closing(reading))
+        items = reading if self._to_device is None else self._on_device(reading, self._to_device)
+        items = self._timeline.waiting_for_data(items)
+        if in_step is not None:
+            items = in_step(items)
+        return stack.enter_context(closing(weighted.follow(items))) if weighted else items
 
     def _on_device(self, items: Iterator[Item], to_device: ToDevice) -> Iterator[Item]:
         """Copy batches to the device. The copy starts one step ahead if the source allows that."""
@@ -222,7 +217,7 @@ class FabricLoader:
         # With another number of ranks, a loader that relies on each rank's own seed starts the new epoch with that.
         if state["position"] or not source.per_rank or state["world_size"] == source.ranks:
             source.seed, source.index = state["seed"], state["index"]
-        if not self._passes.was_used:
+        if not self._number.was_used:
             self._number.exchange(source.index)
         self._use.was_trained_on = True
         self._follow_dataset_epochs()
@@ -230,20 +225,9 @@ class FabricLoader:
 
     def _checked_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """This rank's part of a saved state. Raises if the loader cannot continue from it, and changes nothing."""
-        if not isinstance(state, dict) or not state.keys() >= _STATE_KEYS:
-            raise CheckpointError(f"This is not the state of a set-up loader: {str(state)[:200]}")
-        if "ranks" in state:
-            state = self._state_of_this_rank(state)
-        state = {**state, **{name: whole_number(name, state[name], least=0) for name in ("epoch", "position")}}
-        if state["position"]:
-            self._source.check_can_resume(state)
-        return state
+        from fabric._data.saved_state import checked_state
 
-    def _state_of_this_rank(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Pick from a checkpoint that holds a state for each rank. If the ranks have changed, the most advanced."""
-        if self._source.per_rank and state["world_size"] == self._source.ranks:
-            return state["ranks"][self._source.rank]
-        return max(state["ranks"], key=lambda rank_state: rank_state["position"])
+        return checked_state(state, self._source)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FabricLoader":
         """A copy has its own data and position, but belongs to the same job."""
@@ -260,9 +244,9 @@ class FabricLoader:
         if name == "_dataloader":  # Lightning's name
             return self._original
         if name == "sampler":
-            return with_set_epoch(self._original.sampler, self)
+            return self._source.epoch_link.with_set_epoch(self._original.sampler, self)
         if name == "batch_sampler" and type(self._original.batch_sampler) is BatchSampler:
-            with_set_epoch(self._original.batch_sampler.sampler, self)
+            self._source.epoch_link.with_set_epoch(self._original.batch_sampler.sampler, self)
         return getattr(self._original if name in _REPLACED_ATTRIBUTES else self._source.loader, name)
 
     @override

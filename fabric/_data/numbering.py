@@ -37,10 +37,13 @@ class LoaderNumber:
     saved_index: int
     """The number that it takes if `set_epoch` starts it at a later epoch."""
     kind: _Kind
+    was_used: bool = False
 
     def note_use(self) -> None:
-        """Called once, when the loader first gets further than a peek."""
-        kind = self.kind
+        """Called when the loader gets further than a peek."""
+        if self.was_used:
+            return
+        kind, self.was_used = self.kind, True
         kind.after_used = max(kind.after_used, self.index + 1)
         kind.next_index = max(kind.next_index, kind.after_used)
         kind.unused = 0

@@ -12,8 +12,6 @@ from fabric._data.loader import FabricLoader
 from fabric._data.nested import nested_objects
 from fabric._data.numbering import LoaderNumber, LoaderNumbering
 from fabric._data.source import Source
-from fabric._data.stream import StreamSource
-from fabric._data.stream_check import StreamCheck
 from fabric._data.training import Engine, Training
 from fabric._data.uneven_steps import BatchWeights
 from fabric.errors import ConfigError, MismatchError
@@ -48,7 +46,7 @@ class LoaderSetup:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Number the loaders that are set up from now on as the saved run would have."""
         self._numbering.load_state_dict(state)
-        self._training.note_resume()
+        self._training.was_resumed = True
 
     def set_up(
         self, loader: DataLoader[Any], *, split: bool, move: bool, exact: bool | None, split_stream: bool
@@ -61,17 +59,20 @@ class LoaderSetup:
 
         shard = split_stream if is_stream else split
         seed, index = self._agree_on_seed(_seed_of(loader, strategy.rank_random.initial_seed()), number, shard)
-        source_class = (
-            StreamSource if is_stream else partial(IndexedSource, equal_shapes=strategy.root_device.type == "xla")
-        )
-        source = source_class(loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
+        arguments = (loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
+        source: Source
+        if is_stream:
+            from fabric._data.stream import StreamSource
+
+            source = StreamSource(*arguments)
+            source.compare_ranks(strategy, split)
+        else:
+            source = IndexedSource(*arguments, equal_shapes=strategy.root_device.type == "xla")
         source.rank_random = strategy.rank_random
-        if isinstance(source, StreamSource):
-            source.check = self._stream_check(loader, split, split_stream)
         to_device = None
         if move and strategy.root_device.type != "cpu":
             to_device = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
-        result = FabricLoader(loader, source, number, to_device, self._training, self._weights, strategy.comm.timeline)
+        result = FabricLoader(source, number, to_device, self._training, self._weights, strategy.comm.timeline)
 
         if strategy.data_world_size > 1 and not source.per_rank:
             if isinstance(source, IndexedSource) and shard:
@@ -95,24 +96,6 @@ class LoaderSetup:
             offers = [offer for offer in offers if offer[0] == data_rank]
         _, seed, index, number.saved_index = offers[0]
         return seed, index
-
-    def _stream_check(self, loader: DataLoader[Any], split: bool, split_stream: bool) -> StreamCheck | None:
-        """The comparison of the ranks' first batches, unless each rank may read whatever it likes."""
-        strategy = self._strategy
-        must_differ = split and not split_stream and strategy.data_world_size > 1
-        has_partners = strategy.data_world_size < strategy.comm.size
-        if strategy.comm.size == 1 or not (must_differ or split_stream or has_partners):
-            return None
-        name = type(loader.dataset).__name__
-        store = strategy.comm.watchdog.part_of_store(f"streams/{name}/{split_stream}/{must_differ}")
-        if store is not None:
-            return StreamCheck(store, strategy.comm, strategy.data_rank, name, split_stream, must_differ)
-        if must_differ:
-            raise ConfigError(
-                f"Under {strategy.name}, fabric cannot see whether the stream {name} splits itself. Pass "
-                "split_stream=True to give each rank every N-th batch, or use_distributed_sampler=False if it does."
-            )
-        return None
 
     def _check_tensor_parallel_sampler(self, loader: DataLoader[Any]) -> None:
         world_size = self._strategy.comm.size

@@ -2,17 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
 from fabric._core import torch_private
 from fabric._core.seeds import derive
-from fabric._data.batch_sharder import UnevenStep
-from fabric._data.cursor import Order
-from fabric._data.nested import call_set_epoch_seeded, has_set_epoch, nested_objects
+from fabric._data.nested import has_set_epoch, nested_objects
+from fabric._data.position import Order
 from fabric._parallel.rank_random import RankRandom
+
+if TYPE_CHECKING:
+    from fabric._data.set_epoch import EpochLink
+
+
+class UnevenStep(NamedTuple):
+    """Describes a step in which the ranks do not all have the same number of real samples."""
+
+    sizes: tuple[int, ...]
+    """Each rank's number of real samples. Empty with `exact=False`, under which the ranks count alike."""
+    padding: int = 0
+    """How many of the last rows of this rank's batch are repeats."""
+    has_repeats: bool = False
+    """True on all ranks if those of size 0 have a batch of repeats, which must not count."""
+
 
 Item = tuple[Any, int, UnevenStep | None]
 """A batch, the position after it, and how the ranks' batches differ in that step, if they do."""
@@ -37,8 +52,6 @@ class Source(ABC):
     """Whether each rank has an order and a position of its own."""
     can_read_ahead = False
     """Whether a batch can be taken early without changing the random state or the saved state."""
-    shuffles = True
-    """False if all orders are known to be equal."""
 
     def __init__(self, loader: DataLoader[Any], rank: int, ranks: int, seed: int, index: int) -> None:
         """`rank` and `ranks` count data-parallel ranks. `index` is the loader's place in set-up order."""
@@ -48,9 +61,19 @@ class Source(ABC):
         self.index = index
         # With a generator of its own, starting a pass draws nothing from the loop's random state.
         self.loader = copy_loader(loader, generator=torch.Generator())
-        self._datasets_with_epoch = [part for part in nested_objects(loader.dataset) if has_set_epoch(part)]
+        self.original = loader
+        self.has_set_epoch = any(
+            map(has_set_epoch, nested_objects(loader.batch_sampler, loader.sampler, loader.dataset))
+        )
         self.dataset_epoch: int | None = None
         """The epoch that the data sets were last given."""
+
+    @cached_property
+    def epoch_link(self) -> "EpochLink":
+        """The samplers and data sets that have `set_epoch`."""
+        from fabric._data.set_epoch import EpochLink
+
+        return EpochLink(self.original)
 
     def seed_for(self, *parts: int | str) -> int:
         """A seed that depends on this loader and on `parts`."""
@@ -59,8 +82,8 @@ class Source(ABC):
     def set_dataset_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on the data sets that have it."""
         self.dataset_epoch = epoch
-        if self._datasets_with_epoch:
-            call_set_epoch_seeded(self._datasets_with_epoch, epoch, self.seed_for("data", epoch))
+        if self.has_set_epoch:
+            self.epoch_link.set_on_datasets(epoch, self.seed_for("data", epoch))
 
     def _prepare_datasets(self, order: Order) -> None:
         # A side pass leaves the data sets alone if it can, since the main pass is reading them.
@@ -73,10 +96,6 @@ class Source(ABC):
 
         `is_evaluation` says whether the last steps may hold other samples than they do in one process.
         """
-
-    @abstractmethod
-    def check_can_resume(self, saved: dict[str, Any]) -> None:
-        """Raise if this loader cannot continue from a state that was saved within an epoch."""
 
     @abstractmethod
     def __len__(self) -> int:

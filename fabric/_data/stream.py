@@ -24,16 +24,17 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from fabric._core import tree
-from fabric._core.seeds import PrivateRandom, seeds_workers
-from fabric._data import workers
-from fabric._data.batch_sharder import UnevenStep
-from fabric._data.cursor import Order
-from fabric._data.default_device import cpu_as_default_device
-from fabric._data.digests import Field, are_same_samples, fields
-from fabric._data.source import Item, Reading, Source, copy_loader
+from fabric._core.private_random import PrivateRandom
+from fabric._core.seeds import seeds_workers
+from fabric._data import fetching, workers
+from fabric._data.fetching import cpu_as_default_device
+from fabric._data.fields import Field, are_same_samples, fields
+from fabric._data.position import Order
+from fabric._data.source import Item, Reading, Source, UnevenStep, copy_loader
 from fabric._data.stream_check import StreamCheck
 from fabric._data.stream_workers import Counted, PersistentWorkers, StreamCollate
-from fabric.errors import CheckpointError
+from fabric.errors import CheckpointError, ConfigError
+from fabric.strategies import Strategy
 
 _END = object()
 
@@ -75,6 +76,22 @@ class StreamSource(Source):
         if self._stateful is loader.dataset and loader.batch_size:
             self._collate = loader.collate_fn
             self.loader.collate_fn = self._collate_and_detect_end
+
+    def compare_ranks(self, strategy: Strategy, split: bool) -> None:
+        """Have the ranks' first batches compared, unless each may read whatever it likes."""
+        name, is_split = type(self.loader.dataset).__name__, not self.per_rank
+        must_differ = split and not is_split and strategy.data_world_size > 1
+        has_partners = strategy.data_world_size < strategy.comm.size
+        if strategy.comm.size == 1 or not (must_differ or is_split or has_partners):
+            return
+        store = strategy.comm.watchdog.part_of_store(f"streams/{name}/{is_split}/{must_differ}")
+        if store is not None:
+            self.check = StreamCheck(store, strategy.comm, strategy.data_rank, name, is_split, must_differ)
+        elif must_differ:
+            raise ConfigError(
+                f"Under {strategy.name}, fabric cannot see whether the stream {name} splits itself. Pass "
+                "split_stream=True to give each rank every N-th batch, or use_distributed_sampler=False if it does."
+            )
 
     def _collate_and_detect_end(self, samples: list[Any]) -> Any:
         self._ended = len(samples) < self._batch_size
@@ -259,8 +276,8 @@ class StreamSource(Source):
             "num_workers": self.loader.num_workers,
         }
 
-    @override
     def check_can_resume(self, saved: dict[str, Any]) -> None:
+        """Raise if this stream cannot continue from a state that was saved within an epoch."""
         if "stream" not in saved:
             raise CheckpointError("The saved position is that of a map-style data set, but this loader reads a stream.")
         required = self._settings()
@@ -284,7 +301,7 @@ def _iterate(loader: DataLoader[Any], collate: StreamCollate) -> Iterator[Any]:
     """The loader's batches. Its iterator, which may draw random numbers as it starts, is made for the first one."""
     users_collate, loader.collate_fn = loader.collate_fn, collate  # an iterator keeps the one that it starts with
     try:
-        batches = workers.iterate(loader)
+        batches = workers.iterate(loader) if loader.num_workers else fetching.iterate(loader)
         first = list(itertools.islice(batches, 1))
     finally:
         loader.collate_fn = users_collate

@@ -13,7 +13,7 @@ from typing import Any
 from torch.distributed import Store
 
 from fabric._comm.communicator import Communicator
-from fabric._data.digests import Field, are_same_samples, fields
+from fabric._data.fields import Field, are_same_samples, fields
 from fabric.errors import MismatchError
 
 _WAIT_SECONDS = 3.0

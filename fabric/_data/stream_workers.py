@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fabric._core import torch_private
 from fabric._core.seeds import derive, seed_host
-from fabric._data.nested import call_set_epoch_seeded, nested_objects
+from fabric._data.nested import nested_objects
+from fabric._data.set_epoch import call_set_epoch_seeded
 
 
 class Counted(NamedTuple):

@@ -1,5 +1,6 @@
-"""What loaders read from the gradient engine, to tell a training loop from a peek or an evaluation."""
+"""What the loaders of one Fabric know about training: which of their passes the optimizer's steps belong to."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 
@@ -15,71 +16,49 @@ class Engine(Protocol):
     def has_model_in_training(self) -> bool:
         """Whether a set-up model that an optimizer trains is in training mode."""
 
+    def is_accumulating(self) -> bool:
+        """Whether a set-up optimizer has gradients that it has not stepped on."""
+
+
+@dataclass(eq=False)
+class Progress:
+    """How far one pass has come."""
+
+    batches: int = 0
+    steps_at_batch: int = 0
+    """The number of optimizer steps when it yielded its last batch."""
+    is_trained_on: bool = False
+
 
 class Training:
-    """What the loaders of one Fabric know about training: two counts, and which pass yielded the latest batch."""
+    """Gives each optimizer step to the open pass that yielded the latest batch.
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.latest: StepsTaken | None = None
-        """The record of the pass to which an optimizer step would now belong."""
-        self._was_resumed = False
-
-    def note_resume(self) -> None:
-        """Note that a checkpoint with an optimizer has been loaded."""
-        self._was_resumed = True
-
-    def is_expected(self) -> bool:
-        """Whether a loop that begins now, with gradients enabled, is likely to train.
-
-        Until the first optimizer step, the model's mode says little: a pretrained one is often trained in eval mode.
-        """
-        if self.engine.optimizer_steps or self._was_resumed:
-            return self.engine.has_model_in_training()
-        return self.engine.has_optimizer()
-
-
-class StepsTaken:
-    """Whether optimizer steps were taken on one pass.
-
-    A step belongs to the pass that yielded the latest batch, and to any that yields batches both before and after it.
     So a peek that is kept in a variable gets none of the steps of a loop over another loader.
     """
 
-    def __init__(self, training: Training) -> None:
-        self._training = training
-        self._engine = training.engine
-        self._any = False
-        self._steps_at_batch: int | None = None
-        self._interrupted: StepsTaken | None = None
-        """The pass that had yielded the latest batch when this one began."""
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.was_resumed = False
+        """True once a checkpoint with an optimizer has been loaded."""
+        self._open: list[Progress] = []
+        """The pass that yielded the latest batch comes last."""
+        self._steps = engine.optimizer_steps
 
-    def any(self) -> bool:
-        """Whether at least one step belongs to this pass."""
-        return self._any or self.follows_last_batch()
+    def assign_steps(self) -> None:
+        """Bring `is_trained_on` up to date."""
+        if self._steps != self.engine.optimizer_steps and self._open:
+            self._open[-1].is_trained_on = True
+        self._steps = self.engine.optimizer_steps
 
-    def follows_last_batch(self) -> bool:
-        """Whether a step was taken after its last batch, and no other pass has yielded one since."""
-        return self._training.latest is self and self._steps_at_batch != self._engine.optimizer_steps
+    def note_batch(self, progress: Progress) -> None:
+        """Called when a pass yields a batch."""
+        self.assign_steps()
+        if not self._open or self._open[-1] is not progress:
+            self._open = [other for other in self._open if other is not progress] + [progress]
+        progress.batches += 1
+        progress.steps_at_batch = self._steps
 
-    def note_batch(self) -> None:
-        """Called when the pass yields a batch."""
-        steps, latest = self._engine.optimizer_steps, self._training.latest
-        if latest is not self:
-            if latest is not None:
-                latest._any = latest.any()
-            if self._steps_at_batch is None:
-                self._interrupted = latest
-            self._training.latest = self
-        if self._steps_at_batch is not None and self._steps_at_batch != steps:
-            self._any = True
-        self._steps_at_batch = steps
-
-    def close(self) -> None:
-        """Called when the pass ends. If it was not trained on, the next step belongs to the one it interrupted."""
-        self._any = self.any()
-        interrupted, self._interrupted = self._interrupted, None
-        self._steps_at_batch = None
-        if self._training.latest is self:
-            is_in_hand = interrupted is not None and interrupted._steps_at_batch is not None and not self._any
-            self._training.latest = interrupted if is_in_hand else None
+    def note_end(self, progress: Progress) -> None:
+        """Called when a pass is exhausted or closed. A step after a training loop belongs to no earlier peek."""
+        self.assign_steps()
+        self._open = [] if progress.is_trained_on else [other for other in self._open if other is not progress]

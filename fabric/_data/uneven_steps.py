@@ -18,8 +18,7 @@ from functools import partial
 import torch
 
 from fabric._comm.communicator import Communicator
-from fabric._data.batch_sharder import UnevenStep
-from fabric._data.source import Item
+from fabric._data.source import Item, UnevenStep
 from fabric._data.training import Training
 from fabric.errors import UsageError
 
@@ -46,6 +45,15 @@ class BatchWeights:
         self.passes: list[WeightedPass] = []
         """The passes whose last batch the loop may yet train on. The one that yielded last comes last."""
         self._data_rank = data_rank
+
+    def expects_training(self) -> bool:
+        """Whether a loop that begins now, with gradients enabled, is likely to train.
+
+        Until the first optimizer step, the model's mode says little: a pretrained one is often trained in eval mode.
+        """
+        engine = self.training.engine
+        has_begun = engine.optimizer_steps or self.training.was_resumed
+        return engine.has_model_in_training() if has_begun else engine.has_optimizer()
 
     def add_batch(self, run: "WeightedPass") -> None:
         """Note that `run` is about to yield a batch."""
@@ -89,7 +97,7 @@ class WeightedPass:
         self._weights = weights
         self._engine = weights.training.engine
         self._needs_all_ranks = in_step or weights.forward_communicates
-        self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or weights.training.is_expected())
+        self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or weights.expects_training())
         self._was_trained_on = False
         self._resumes = resumes
         self._had_gradients = False

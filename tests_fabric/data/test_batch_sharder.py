@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from fabric._data.batch_sharder import BatchSharder, skip_batches
+from fabric._data.batch_sharder import BatchSharder
+from fabric._data.custom_batches import CustomBatchSharder
+from fabric._data.equal_shapes import EqualShapesSharder
 from tests_fabric.helpers.loading import flat, joined
 
 CUTS = {
@@ -16,18 +18,23 @@ CUTS = {
 }
 
 
+def sharders(ranks, cut, strided=False):
+    options, _ = CUTS[cut]
+    kind = EqualShapesSharder if "equal_shapes" in options else BatchSharder
+    return [kind(rank, ranks, options.get("exact"), strided) for rank in range(ranks)]
+
+
 def deal_samples(order, ranks, size, drop_last, cut, position=0, strided=False):
-    options, is_evaluation = CUTS[cut]
-    deals = [BatchSharder(rank, ranks, strided=strided, **options) for rank in range(ranks)]
+    deals, (_, is_evaluation) = sharders(ranks, cut, strided), CUTS[cut]
     arguments = (order[:ranks], position, size, drop_last, lambda: is_evaluation)
-    return checked([list(deal.samples(iter(order[position:]), *arguments)) for deal in deals], cut)
+    return checked([list(deal.samples(iter(order), *arguments)) for deal in deals], cut)
 
 
 def deal_batches(order, ranks, cut, position=0):
     options, is_evaluation = CUTS[cut]
-    deals = [BatchSharder(rank, ranks, **options) for rank in range(ranks)]
+    deals = [CustomBatchSharder(rank, ranks, **options) for rank in range(ranks)]
     arguments = (order[:ranks], position, lambda: is_evaluation)
-    return checked([list(deal.batches(skip_batches(iter(order), position), *arguments)) for deal in deals], cut)
+    return checked([list(deal.batches(iter(order), *arguments)) for deal in deals], cut)
 
 
 def checked(hands, cut):
@@ -62,7 +69,7 @@ def test_each_sample_once_and_equal_steps_where_promised(drop_last, cut):
         kept = order[: count - count % full] if drop_last else order
         assert sorted(flat(real(hands))) == sorted(kept) if strided else flat(real(hands)) == kept
         steps = [len(own) for own in hands]
-        deals = [BatchSharder(rank, ranks, **CUTS[cut][0]) for rank in range(ranks)]
+        deals = sharders(ranks, cut)
         assert steps == [deal.sample_steps(count, size, drop_last) for deal in deals]
         assert steps[0] - -(-len(kept) // full) in ((0, 1) if cut == "equal shapes" else (0,))
         assert all(0 < len(batch) <= size for batch, _, _ in flat(hands))

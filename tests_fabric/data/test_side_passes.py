@@ -37,25 +37,27 @@ def place(loader):
     return state["epoch"], state["position"]
 
 
-def zipped(loader, train):
-    for batch, other in zip(loader, loader, strict=False):
-        train()
-        yield rows(batch), rows(other)
-
-
 def partner(loader, train):
     for batch in loader:
-        other = next(iter(loader))
+        with torch.no_grad():
+            other = next(iter(loader))
         train()
         yield rows(batch), rows(other)
 
 
-def held_partner(loader, train):
+def held_look(loader, train):
     for batch in loader:
-        iterator = iter(loader)
-        other = next(iterator)
         train()
+        other = next(_held := iter(loader))
         yield rows(batch), rows(other)
+
+
+def evaluation_first(loader, train):
+    for batch in loader:
+        with torch.no_grad():
+            seen = flat(one_pass(loader))
+        train()
+        yield rows(batch), seen
 
 
 def evaluation(loader, train):
@@ -64,7 +66,7 @@ def evaluation(loader, train):
         yield rows(batch), flat(one_pass(loader))
 
 
-LOOPS = [zipped, partner, held_partner, evaluation]
+LOOPS = [partner, held_look, evaluation_first, evaluation]
 
 
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
@@ -76,7 +78,7 @@ def test_side_passes_are_fresh_and_move_nothing(loop, build):
         for step, (batch, other) in enumerate(loop(loader, train)):
             assert batch == expected[step]
             assert place(loader) == (epoch, 8 * (step + 1))
-            assert other[:8] != batch or (step == 0 and loop in (partner, held_partner))
+            assert other[:8] != batch or (step == 0 and loop in (partner, evaluation_first))
             others.append(tuple(other))
     assert len(set(others)) == len(others) == 12
 
@@ -88,19 +90,19 @@ def test_a_resumed_run_repeats_the_side_passes(loop, build):
         return [(pair, loader.state_dict()) for _ in range(loader.epoch, 2) for pair in loop(loader, train)]
 
     straight = run(*set_up(build))
-    for stop in range(1 if loop is zipped else 2, len(straight)):
+    for stop in range(1, len(straight)):
         loader, train = set_up(build)
         loader.load_state_dict(straight[stop - 1][1])
         assert [pair for pair, _ in run(loader, train)] == [pair for pair, _ in straight[stop:]], stop
 
 
-def test_an_iterator_that_repeats_the_loops_order_is_refused():
-    def lazily(loader):
-        yield from loader
-
-    loader, _ = set_up()
-    with pytest.raises(UsageError, match="give the same samples.*second loader"):
-        list(zip(loader, lazily(loader), strict=False))
+@pytest.mark.parametrize("trains", [False, True])
+def test_iterators_that_are_read_in_turns_are_refused(trains):
+    loader, train = set_up()
+    with pytest.raises(UsageError, match=r"zip\(loader, loader\).*second loader"):
+        for _ in zip(loader, loader, strict=False):
+            if trains:
+                train()
 
 
 def test_a_loop_that_restarts_its_iterator_runs_through_the_epochs_and_resumes():
@@ -159,6 +161,7 @@ def test_a_held_peek_gets_none_of_another_loaders_steps(batches):
     for epoch in range(batches - 1, 3):  # a look at two batches is a pass that was cut short
         for _ in training:
             train()
+        train()  # as for the rest of an accumulation
         assert (one_pass(validation), place(validation)) == (epochs(3)[epoch], (epoch + 1, 0))
     held.close()
     assert place(validation) == (3, 0)
@@ -170,8 +173,6 @@ def test_a_held_peek_that_is_read_again_moves_nothing():
     for epoch, expected in enumerate(epochs(2)):
         for step, batch in enumerate(loader):
             train()
-            if step == 2:
-                next(held)
             assert (rows(batch), place(loader)) == (expected[step], (epoch, 8 * (step + 1)))
         next(held)
         assert place(loader) == (epoch + 1, 0)
@@ -183,9 +184,11 @@ def test_an_evaluation_before_the_first_step_moves_nothing_or_is_refused(saves):
     batches = iter(loader)
     first = rows(next(batches))
     one_pass(loader)
-    train()
     if saves:
         loader.state_dict()
+    train()
+    assert place(loader) == (0, 8)
+    if saves:
         with pytest.raises(UsageError, match="last save.*second loader"):
             next(batches)
     else:
@@ -210,14 +213,62 @@ def test_a_loop_that_loads_a_state_and_goes_on_keeps_its_place():
     assert place(loader) == (1, 0)
 
 
-def test_an_older_state_with_side_passes_resumes_at_its_position():
+def test_a_pass_that_was_cut_short_by_a_resume_is_refused():
     loader, train = set_up()
-    straight = [(pair, loader.state_dict()) for pair in partner(loader, train)]
-    state = dict(straight[2][1])
-    state["history"] = {"has_side_passes": state.pop("has_side_passes"), "keeps_peek_open": False}
+    for _ in itertools.islice(loader, 2):
+        train()
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(UsageError, match="mid-epoch.*second loader"):
+        for _ in loader:
+            one_pass(loader)
+            train()
+
+
+@pytest.mark.parametrize("peeks_again", [False, True])
+def test_a_save_after_a_held_peek_skips_no_batch(peeks_again):
     loader, train = set_up()
-    loader.load_state_dict(state)
-    assert list(partner(loader, train)) == [pair for pair, _ in straight[3:]]
+    for epoch, expected in enumerate(epochs(2)):
+        next(held := iter(loader))
+        if peeks_again:
+            next(iter(loader))
+        assert place(loader) == (epoch, 0)
+        assert [train() or rows(batch) for batch in loader] == expected
+        held.close()
+
+
+def test_a_first_micro_batch_is_consumed():
+    fabric = Fabric(accelerator="cpu")
+    model = torch.nn.Linear(1, 1)
+    model, _optimizer = fabric.setup(model, torch.optim.SGD(model.parameters()))
+    loader = fabric.setup_dataloader(BUILDERS["shuffled"]())
+    next(_batches := iter(loader))
+    model(torch.ones(1)).sum().backward()
+    assert place(loader) == (0, 8)
+
+
+def test_zipped_loaders_are_both_saved_at_their_first_step():
+    fabric = Fabric(accelerator="cpu")
+    train, loaders = trainer(fabric), fabric.setup_dataloaders(BUILDERS["shuffled"](), BUILDERS["shuffled"]())
+    for step, _ in enumerate(zip(*loaders, strict=True), 1):
+        train()
+        if step > 1:
+            one_pass(loaders[0])
+        assert list(map(place, loaders)) == [(0, 8 * step)] * 2
+
+
+def test_older_states_resume_at_their_position():
+    loader, train = set_up()
+    straight = [(train() or rows(batch), loader.state_dict()) for batch in loader]
+    older_keys = {"history": {"has_side_passes": True}, "companions": [{"epoch": 0, "position": 24, "order": [0, 5]}]}
+    loader.load_state_dict(straight[2][1] | older_keys)
+    assert one_pass(loader) == [batch for batch, _ in straight[3:]]
+
+    # A side pass that was trained on used to become the next epoch, in an order of its own.
+    loader.load_state_dict({**straight[0][1], "epoch": 1, "position": 0, "order": [0, 5]})
+    straight = [(train() or rows(batch), loader.state_dict()) for batch in loader]
+    assert [batch for batch, _ in straight] not in epochs(2)
+    loader.load_state_dict(straight[2][1])
+    assert (one_pass(loader), loader.epoch) == ([batch for batch, _ in straight[3:]], 2)
 
 
 def test_a_side_pass_leaves_a_sampler_that_shuffles_in_place_as_it_was():
@@ -233,7 +284,7 @@ def test_a_side_pass_leaves_a_sampler_that_shuffles_in_place_as_it_was():
         return DataLoader(range(5000), 500, sampler=InPlace())
 
     loader, train = set_up(build)
-    assert [[batch for batch, _ in held_partner(loader, train)] for _ in range(2)] == epochs(2, build)
+    assert [[batch for batch, _ in held_look(loader, train)] for _ in range(2)] == epochs(2, build)
 
 
 @on_ranks(["ddp3"])
@@ -250,3 +301,25 @@ def test_a_side_pass_on_one_rank_does_not_disturb_the_others(fabric):
             if step == 4:
                 assert sorted(fabric.gather(flat(one_pass(fabric.in_step(loader))))) == list(range(36))
         assert sorted(fabric.gather(seen)) == list(range(36))
+
+
+@on_ranks(["ddp3"])
+def test_peeks_that_one_rank_keeps_do_not_change_its_shards(fabric):
+    train = trainer(fabric)
+    loaders = fabric.setup_dataloaders(*(DataLoader(Numbers(18), 2, shuffle=True) for _ in range(2)))
+    held = list(map(iter, loaders)) if fabric.is_global_zero else []
+    list(map(next, held))
+
+    def evaluate(loader):
+        with torch.no_grad():
+            assert sorted(fabric.gather(flat(one_pass(loader)))) == list(range(18))
+
+    evaluate(loaders[0])
+    for epoch in range(2):
+        seen = []
+        for batch in loaders[0]:
+            train()
+            seen += rows(batch)
+            evaluate(loaders[1])
+        assert sorted(fabric.gather(seen)) == list(range(18))
+        assert list(map(place, loaders)) == [(epoch + 2, 0), (3 * epoch + 3, 0)]

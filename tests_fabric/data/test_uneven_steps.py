@@ -136,7 +136,8 @@ def test_a_share_belongs_to_its_batch_alone(fabric):
     train(*ours, with_evaluations(loader_of(fabric, 10, 2)), fabric.backward)
     held.close()
     train(*plain, data(10).split(6))
-    train(*ours, (torch.cat(pair) for pair in zip(*[loader_of(fabric, 10, 2)] * 2, strict=False)), fabric.backward)
+    twins = loader_of(fabric, 10, 2), loader_of(fabric, 10, 2)
+    train(*ours, (torch.cat(pair) for pair in zip(*twins, strict=False)), fabric.backward)
     train(*plain, data(10).split(6))
 
     loader = loader_of(fabric, 10, 2)
