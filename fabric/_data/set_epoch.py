@@ -6,7 +6,7 @@ data set gets no hook, since it is copied and hashed, so its `epoch` attribute i
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -51,19 +51,15 @@ class EpochLink:
 
     @staticmethod
     def with_set_epoch(sampler: Any, loader: Any) -> Any:
-        """`loader.sampler`, which always has `set_epoch`, since programs for a `DistributedSampler` call it.
+        """`loader.sampler`. It is given a `set_epoch`, which programs for a `DistributedSampler` call.
 
-        Most samplers get it as an attribute. A list takes no attributes, and a tensor or a sampler with a `state_dict`
-        might put the attribute in a checkpoint, so those get a proxy.
+        But a list takes no attributes, and a tensor or a sampler with a `state_dict` might put them in a checkpoint.
         """
-        if not hasattr(sampler, "set_epoch"):
-            if hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict"):
-                sampler = _StatefulProxy(sampler)
-            elif isinstance(sampler, Tensor) or not hasattr(sampler, "__dict__"):
-                sampler = _Proxy(sampler)
-            _SetEpochHook.install(sampler)
-        if isinstance(sampler.set_epoch, _SetEpochHook):
-            sampler.set_epoch.loaders.add(loader)
+        if hasattr(sampler, "__dict__") and not isinstance(sampler, Tensor):
+            if not hasattr(sampler, "set_epoch") and not hasattr(sampler, "state_dict"):
+                _SetEpochHook.install(sampler)
+            if isinstance(hook := vars(sampler).get("set_epoch"), _SetEpochHook):
+                hook.loaders.add(loader)
         return sampler
 
 
@@ -119,43 +115,3 @@ class _SetEpochHook:
         if self._sampler is None:
             return type(self), ()
         return functools.partial, (type(self._sampler).set_epoch, self._sampler)
-
-
-class _Proxy:
-    """Passes attributes, iteration and indexing on to a sampler."""
-
-    _wrapped: Any
-
-    def __init__(self, sampler: Any) -> None:
-        vars(self)["_wrapped"] = sampler
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._wrapped, name)
-
-    @override
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._wrapped, name, value)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._wrapped)
-
-    def __len__(self) -> int:
-        return len(self._wrapped)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._wrapped[index]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._wrapped[index] = value
-
-
-class _StatefulProxy(_Proxy):
-    """A save looks for these methods on the class."""
-
-    def state_dict(self) -> Any:
-        return self._wrapped.state_dict()
-
-    def load_state_dict(self, state: Any) -> None:
-        self._wrapped.load_state_dict(state)
