@@ -37,18 +37,25 @@ def cast_tensors(cast: Callable[[Tensor], Tensor], data: Any) -> Any:
 
     What occurs twice is cast once, so that `query is key` stays true.
     """
-    return _cast_once(cast, data, (), {})
+    return _cast_once(cast, data, (), (), {})
 
 
-def _cast_once(cast: Callable[[Tensor], Tensor], node: Any, ancestors: tuple[Any, ...], done: dict[int, Any]) -> Any:
+def _cast_once(
+    cast: Callable[[Tensor], Tensor], node: Any, path: tree.Path, ancestors: tuple[Any, ...], done: dict[int, Any]
+) -> Any:
     if torch.compiler.is_compiling():  # an id would tie the compiled code to this very tensor
-        return _cast(cast, node, ancestors, done)
+        return _cast(cast, node, path, ancestors, done)
     if id(node) not in done:
-        done[id(node)] = node, _cast(cast, node, ancestors, done)  # the node too, so that its id is not used again
+        done[id(node)] = (
+            node,
+            _cast(cast, node, path, ancestors, done),
+        )  # the node too, so that its id is not used again
     return done[id(node)][1]
 
 
-def _cast(cast: Callable[[Tensor], Tensor], node: Any, ancestors: tuple[Any, ...], done: dict[int, Any]) -> Any:
+def _cast(
+    cast: Callable[[Tensor], Tensor], node: Any, path: tree.Path, ancestors: tuple[Any, ...], done: dict[int, Any]
+) -> Any:
     if isinstance(node, Tensor):
         return cast(node)
     entries = _entries(node)
@@ -58,7 +65,8 @@ def _cast(cast: Callable[[Tensor], Tensor], node: Any, ancestors: tuple[Any, ...
         if any(node is ancestor for ancestor in ancestors):
             return node
         ancestors = (*ancestors, node)
-    converted = {key: _cast_once(cast, value, ancestors, done) for key, value in entries.items()}
+    tree.check_depth(path)
+    converted = {key: _cast_once(cast, value, (*path, key), ancestors, done) for key, value in entries.items()}
     if all(tree.is_same(converted[key], value) for key, value in entries.items()):
         return node
     if not _is_batch_object(node):

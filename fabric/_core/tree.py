@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from fabric._core.uploads import NonBlockingUploads, supports_non_blocking
+from fabric.errors import UsageError
 
 Path = tuple[Any, ...]
 """The keys and indices that lead from the root to a leaf."""
+
+MAX_DEPTH = 100
+"""How deeply containers may be nested. A container that holds itself reaches this before Python's recursion limit."""
 
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
@@ -28,6 +32,16 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
     return None
+
+
+def check_depth(path: Path) -> None:
+    """Raise if a container at this path is nested too deeply."""
+    if len(path) >= MAX_DEPTH:
+        raise UsageError(
+            f"{show_path(path[:6])}... is nested more than {MAX_DEPTH} levels deep, so it probably refers back to a "
+            "container that holds it. fabric looks for tensors in every dict, list, tuple and dataclass. Leave the "
+            "back reference out, or keep it in an object of another class."
+        )
 
 
 def rebuild(node: Any, items: list[tuple[Any, Any]]) -> Any:
@@ -65,6 +79,7 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
     items = children(node)
     if items is None:
         return function(path, node)
+    check_depth(path)
     mapped = [(key, map_leaves(function, value, (*path, key))) for key, value in items]
     unchanged = all(is_same(new, old) for (_, new), (_, old) in zip(mapped, items, strict=True))
     return node if unchanged else rebuild(node, mapped)
@@ -83,6 +98,7 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if items is None:
         yield path, node
         return
+    check_depth(path)
     for key, value in items:
         if type(value) is Tensor:  # the common case, without a generator for each
             yield (*path, key), value
@@ -95,7 +111,7 @@ def show_path(path: Path, root: str = "data") -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def move(data: Any, device: torch.device | str) -> Any:
+def move(data: Any, device: torch.device | str, path: Path = ()) -> Any:
     """Move every tensor, and every other object that has a `.to(device)`, to `device`.
 
     Where the device allows it, the host does not wait for the copies.
@@ -110,4 +126,5 @@ def move(data: Any, device: torch.device | str) -> Any:
     items = children(data)
     if items is None:
         return data
-    return rebuild(data, [(key, move(value, device)) for key, value in items])
+    check_depth(path)
+    return rebuild(data, [(key, move(value, device, (*path, key))) for key, value in items])

@@ -19,6 +19,7 @@ from fabric._core.config import whole_number
 from fabric._core.optional import installed_version
 from fabric._core.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
+from fabric._data.nested import sized_len
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer
 from fabric.accelerators import accelerator_named
@@ -143,14 +144,6 @@ def convert_tensors_to_scalars(data: Any) -> Any:
 def has_iterable_dataset(dataloader: object) -> bool:
     """Whether a loader reads a stream."""
     return isinstance(getattr(dataloader, "dataset", None), IterableDataset)
-
-
-def sized_len(dataloader: Any) -> int | None:
-    """The length, or None if it has none."""
-    try:
-        return len(dataloader)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def has_len(dataloader: object) -> bool:

@@ -127,6 +127,10 @@ class GradientEngine:
             return self.backwards > record.stepped_at
         return gradient_marks(record.parameters) not in ([], record.stepped_on)
 
+    def is_accumulating(self) -> bool:
+        """Whether a set-up optimizer has gradients that it has not stepped on."""
+        return any(map(self.has_pending_gradients, self.registry.optimizers))
+
     def has_optimizer(self) -> bool:
         """Whether an optimizer has been set up."""
         return self.registry.optimizer_count > 0

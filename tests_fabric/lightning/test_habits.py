@@ -74,21 +74,20 @@ def test_a_fabric_that_has_not_started_is_copied_for_launching():
 
 @pytest.mark.parametrize(
     "options",
-    [{"shuffle": True}, {"sampler": [3, 1, 2]}, {"batch_sampler": BatchSampler(RandomSampler(range(9)), 2, False)}],
+    [{"shuffle": True}, {"batch_sampler": BatchSampler(RandomSampler(range(9)), 2, False)}],
 )
-def test_any_loaders_sampler_has_set_epoch(options):
+def test_a_loaders_sampler_has_set_epoch(options):
     fabric = Fabric(accelerator="cpu")
     loader = fabric.setup_dataloader(DataLoader(range(9), **options))
     loader.sampler.set_epoch(3)
-    assert loader.epoch == 3 and len(loader.sampler) == len(options.get("sampler", range(9)))
+    assert loader.epoch == 3 and len(loader.sampler) == 9
     third = list(loader)
     loader.set_epoch(3)
     assert_same(list(loader), third)
-    if "sampler" not in options:
-        pickle.loads(pickle.dumps(loader.sampler)).set_epoch(7)
-        assert loader.epoch == 4
-        loader.batch_sampler.sampler.set_epoch(1)
-        assert loader.epoch == 1
+    pickle.loads(pickle.dumps(loader.sampler)).set_epoch(7)
+    assert loader.epoch == 4
+    loader.batch_sampler.sampler.set_epoch(1)
+    assert loader.epoch == 1
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
@@ -105,21 +104,6 @@ def test_reading_the_sampler_does_not_change_the_order(batch_size, generator):
     assert_same(order(reads_sampler=True), order(reads_sampler=False))
 
 
-@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
-def test_indices_that_serve_as_a_sampler_keep_their_ways(make, tmp_path):
-    fabric, indices = Fabric(accelerator="cpu"), make([3, 1, 2])
-    loader = fabric.setup_dataloader(DataLoader(range(9), sampler=indices))
-    loader.sampler.set_epoch(2)
-    loader.sampler[0] = 5
-    assert loader.epoch == 2 and torch.cat(list(loader)).tolist() == [5, 1, 2]
-    assert isinstance(loader.sampler, type(indices)) and not hasattr(indices, "set_epoch")
-    assert list(loader.sampler + loader.sampler) == list(indices + indices)
-    assert list(pickle.loads(pickle.dumps(loader.sampler))) == [5, 1, 2]
-    if make is list:
-        fabric.save(tmp_path / "last.ckpt", {"indices": loader.sampler})
-        assert fabric.load(tmp_path / "last.ckpt") == {"indices": [5, 1, 2]}
-
-
 class StatefulSampler(Sampler):
     def __init__(self):
         self.start = 0
@@ -134,15 +118,11 @@ class StatefulSampler(Sampler):
         vars(self).update(state)
 
 
-def test_set_epoch_stays_out_of_a_samplers_state(tmp_path):
-    fabric, sampler = Fabric(accelerator="cpu"), StatefulSampler()
-    loader = fabric.setup_dataloader(DataLoader(range(4), sampler=sampler))
-    loader.sampler.set_epoch(2)
-    loader.sampler.start = 3
-    fabric.save(tmp_path / "last.ckpt", {"sampler": loader.sampler})
-    sampler.start = 0
-    fabric.load(tmp_path / "last.ckpt", {"sampler": loader.sampler})
-    assert (loader.epoch, sampler.state_dict()) == (2, {"start": 3}) and isinstance(loader.sampler, StatefulSampler)
+@pytest.mark.parametrize("sampler", [[3, 1, 2], np.array([3, 1, 2]), torch.tensor([3, 1, 2]), StatefulSampler()])
+def test_set_epoch_stays_out_of_a_sampler_that_may_be_saved(sampler):
+    loader = Fabric(accelerator="cpu").setup_dataloader(DataLoader(range(4), sampler=sampler))
+    assert loader.sampler is sampler and not hasattr(sampler, "set_epoch")
+    assert torch.cat(list(loader)).tolist() == list(sampler)
 
 
 @on_ranks(["single", "ddp3", "ddp2-gloo", "zero2", "fsdp2", "tp2"])

@@ -145,7 +145,8 @@ class Training:
             next(iter(self.loader))
         for rows in self.loader:
             if kind == "side_pass" and self.done == start + 1:
-                list(self.loader)
+                with torch.no_grad():
+                    list(self.loader)
             yield rows
 
     # The loss
