@@ -269,6 +269,10 @@ class GradientEngine:
             return any(state.is_pending for state in record.states)
         return self.backwards > record.stepped_at if self.backwards else record.has_new_gradients()
 
+    def is_accumulating(self) -> bool:
+        """Whether a set-up optimizer has gradients that it has not stepped on."""
+        return any(map(self.has_pending_gradients, self.registry.optimizers))
+
     def has_optimizer(self) -> bool:
         """Whether an optimizer has been set up."""
         return self.registry.optimizer_count > 0

@@ -6,6 +6,7 @@ from torch.utils.data import IterableDataset
 from typing_extensions import override
 
 from fabric._core.config import whole_number
+from fabric._data.nested import sized_len as sized_len
 from fabric._launch.cores import usable_cores
 
 
@@ -47,14 +48,6 @@ def suggested_max_num_workers(local_world_size: int) -> int:
 def has_iterable_dataset(dataloader: object) -> bool:
     """Whether a loader reads a stream."""
     return isinstance(getattr(dataloader, "dataset", None), IterableDataset)
-
-
-def sized_len(dataloader: Any) -> int | None:
-    """The length, or None if it has none."""
-    try:
-        return len(dataloader)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def has_len(dataloader: object) -> bool:
