@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._comm.messages import Messages
-from fabric._comm.transport import ReadMessages, Transport
+from fabric._comm.transport import Transport
 from fabric._core.flat import as_bytes
 from fabric.errors import UsageError
 
@@ -31,24 +31,23 @@ def backend_of(group: dist.ProcessGroup) -> str:
 
 
 class C10dTransport(Transport):
-    """Moves tensors over a process group, and bytes over `messages`.
+    """Moves tensors over a process group.
 
     Args:
         get_group: Gives the process group. It is called at the first use, which all ranks make together.
         backend: That group's backend.
-        messages: Carries the bytes, between the same ranks.
+        messages: The channel between the same ranks.
         device: This rank's device.
     """
 
     def __init__(
         self, get_group: Callable[[], dist.ProcessGroup], backend: str, messages: Messages, device: torch.device
     ) -> None:
+        super().__init__(messages)
         self.name = self.backend = backend
-        self.rank, self.size, self.watchdog = messages.rank, messages.size, messages.watchdog
         self._get_group, self._messages, self._device = get_group, messages, device
         self._group: dist.ProcessGroup | None = None
         self._default_group = dist.group.WORLD
-        self.exchanges_cheaply = messages.uses_frames
 
     @property
     @override
@@ -60,30 +59,6 @@ class C10dTransport(Transport):
         if self._group is None:
             self._group = self._get_group()
         return self._group
-
-    @override
-    def exchange(self, message: bytes) -> list[bytes]:
-        return self._messages.exchange(message)
-
-    @override
-    def compare(self, message: bytes, key: bytes) -> list[bytes]:
-        return self._messages.compare(message, key)
-
-    @override
-    def post(self, message: bytes, key: bytes) -> ReadMessages:
-        return self._messages.post(message, key)
-
-    @override
-    def gather_bytes(self, message: bytes) -> list[bytes]:
-        return self._messages.gather(message)
-
-    @override
-    def scatter_bytes(self, messages: list[bytes]) -> bytes:
-        return self._messages.scatter(messages)
-
-    @override
-    def broadcast_bytes(self, buffer: Tensor, src: int) -> None:
-        self._messages.broadcast(buffer, src)
 
     @override
     def all_reduce(self, tensor: Tensor, op: str) -> None:
@@ -113,10 +88,6 @@ class C10dTransport(Transport):
     @override
     def needs_device_copy(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and "cpu" not in self._device_types
-
-    @override
-    def background_channel(self) -> Transport:
-        return C10dTransport(lambda: self.process_group, str(self.backend), self._messages.background(), self._device)
 
     @override
     def subgroup(self, group: Any, timeout: float) -> Transport:

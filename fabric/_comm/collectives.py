@@ -9,9 +9,7 @@ A Python float is a leaf of fp64. Where the device has no fp64, it stays on the 
 
 import functools
 import hashlib
-import io
 import pickle
-import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,11 +19,10 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from fabric._comm.checks import Describe, check_same, checked_exchange
-from fabric._comm.gradients import AllGather, Collective
 from fabric._comm.transport import Transport
 from fabric._core import torch_private, tree
 from fabric._core.config import choose
-from fabric._core.flat import as_bytes, buckets, flatten, unflatten
+from fabric._core.flat import buckets, flatten, unflatten
 from fabric._core.packing import pack, unpack
 from fabric._core.shards import full_tensor
 from fabric.errors import ConfigError
@@ -34,10 +31,8 @@ T = TypeVar("T")
 _REDUCE_OPS = ("sum", "mean", "avg", "min", "max", "product")
 _NUMPY_OPS: dict[str, Any] = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
 _INLINE_BYTES = 960  # this much data travels inside the message that checks the call, and needs no collective
-_SUMMED_BY_EACH_RANK_BYTES = 2**17  # up to this total, a checked sum on the CPU needs no collective either
 _USUAL_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
-_LENGTH = struct.Struct("q")
-_FIRST_CHUNK_BYTES, _CHUNK_BYTES = 2**10, 2**21
+_LENGTH_BYTES = 8
 _BROADCAST_BUCKET_BYTES = 2**22  # a larger tensor goes alone, and is not copied
 
 
@@ -85,7 +80,7 @@ class Leaves:
     def describe(self) -> list[str]:
         """A line for each leaf."""
         pairs = zip(self.paths, self.tensors, strict=True)
-        return [_describe_tensor(tree.show_path(path), tensor) for path, tensor in pairs]
+        return [describe_tensor(tree.show_path(path), tensor) for path, tensor in pairs]
 
     def replaced(self, results: dict[int, Tensor]) -> Any:
         """The data, with the leaves of these indices replaced."""
@@ -139,7 +134,7 @@ def all_reduce(transport: Transport, leaves: Leaves, op: str, counts: bool) -> A
     groups = [[leaves.tensors[index] for index in indices] for indices in layout.indices_by_dtype]
     # Metrics are mostly scalars, which stack and unbind at a third of the cost of flatten and unflatten.
     flats = [torch.stack(group) if layout.all_scalars else flatten(group) for group in groups]
-    flats = [_cast(flat.detach(), _accumulation_dtype(flat.dtype, op)) for flat in flats]
+    flats = [_cast(flat.detach(), accumulation_dtype(flat.dtype, op)) for flat in flats]
     flats = _reduce(transport, leaves, flats, op, counts)
 
     results: dict[int, Tensor] = {}
@@ -190,10 +185,10 @@ def _reduce(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str, 
 
 
 def _fits_inline(transport: Transport, flats: list[Tensor]) -> bool:
-    """Inline, each rank receives every rank's values. Between many machines that pays only where gloo lacks a dtype."""
+    """Inline, each rank receives every rank's values. Over gloo that pays only for a dtype that it lacks."""
     if sum(flat.nbytes for flat in flats) > _INLINE_BYTES:
         return False
-    return transport.exchanges_cheaply or any(flat.dtype not in _USUAL_DTYPES for flat in flats)
+    return transport.channel.exchanges_cheaply or any(flat.dtype not in _USUAL_DTYPES for flat in flats)
 
 
 def _reduce_inline(transport: Transport, flats: list[Tensor], op: str, subject: str, describe: Describe) -> None:
@@ -224,7 +219,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # even a `to` that does nothing takes time
 
 
-def _resolved(tensor: Tensor) -> Tensor:
+def resolved(tensor: Tensor) -> Tensor:
     """A tensor whose memory holds its values. That of `x.conj()` does not: torch only sets a flag on it."""
     return tensor.resolve_conj().resolve_neg()
 
@@ -237,7 +232,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _accumulation_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
     """A dtype in which the running sum neither overflows nor loses small terms."""
     if dtype.itemsize < 4 or (op == "mean" and dtype == torch.int32):
         return torch.float32 if dtype.is_floating_point else torch.int64
@@ -264,61 +259,11 @@ def _can_reduce_in_place(original: Any, tensor: Tensor, op: str) -> bool:
     """Whether a leaf can be reduced in its own memory, with no copy."""
     if tensor is not original or not tensor.is_contiguous() or not (_is_writable(tensor) and _is_resolved(tensor)):
         return False
-    return _keeps_dtype(tensor.dtype, op) and _accumulation_dtype(tensor.dtype, op) == tensor.dtype
+    return _keeps_dtype(tensor.dtype, op) and accumulation_dtype(tensor.dtype, op) == tensor.dtype
 
 
-def all_gather(transport: Transport, leaves: Leaves, sync_grads: bool, sum_gradient: Collective) -> Any:
-    """The data with every leaf stacked on a new first axis. As in Lightning, one process adds no axis."""
-    tensors = [tensor if sync_grads else tensor.detach() for tensor in leaves.tensors]
-    if transport.size == 1:
-        return leaves.replaced(dict(enumerate(tensors)))
-    check_same(transport, leaves.on_cpu, leaves.layout.digest, leaves.describe)
-    results = {}
-    for indices in leaves.layout.indices_by_dtype:
-        group = [tensors[index] for index in indices]
-        stack: Collective = transport.all_gather
-        if group[0].is_cpu and not leaves.on_cpu:
-            stack = functools.partial(checked_all_gather_tensor, transport, subject="the Python floats")
-        if len(group) == 1 and not group[0].requires_grad:  # the usual case, which needs no copy on either side
-            results[indices[0]] = stack(_resolved(group[0]).contiguous())
-            continue
-        rows = AllGather.apply(flatten(group), stack, sum_gradient, transport.rank)
-        parts = rows.split([tensor.numel() for tensor in group], dim=1)
-        for index, tensor, part in zip(indices, group, parts, strict=True):
-            results[index] = part.reshape(transport.size, *tensor.shape).clone()
-    return leaves.replaced(results)
-
-
-def checked_all_gather_tensor(transport: Transport, tensor: Tensor, subject: str) -> Tensor:
-    """The ranks' small tensors, stacked, provided that all ranks name the same `subject`.
-
-    On the CPU they travel inside the check's own message, and so never meet DDP's buckets in its process group.
-    """
-    tensor = tensor.detach().contiguous()
-    description = [_describe_tensor(subject, tensor)]
-    if not tensor.is_cpu:
-        check_same(transport, False, description, lambda: description)
-        return transport.all_gather(tensor)
-    payloads = checked_exchange(transport, description, as_bytes(tensor).numpy().tobytes(), lambda: description)
-    rows = tensor.new_empty(transport.size, *tensor.shape)
-    as_bytes(rows).numpy().data[:] = b"".join(payloads)
-    return rows
-
-
-def checked_sum(transport: Transport, tensor: Tensor, subject: str) -> Tensor:
-    """The sum of the ranks' tensors, as a new one, provided that all ranks name the same `subject`."""
-    dtype = _accumulation_dtype(tensor.dtype, "sum")
-    if tensor.is_cpu and tensor.nbytes * transport.size <= _SUMMED_BY_EACH_RANK_BYTES:
-        total = checked_all_gather_tensor(transport, _resolved(tensor), subject).sum(0, dtype=dtype)
-    else:
-        description = [_describe_tensor(subject, tensor)]
-        check_same(transport, tensor.is_cpu, description, lambda: description)
-        total = tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
-        transport.all_reduce(total, "sum")
-    return _cast(total, tensor.dtype)
-
-
-def _describe_tensor(name: str, tensor: Tensor) -> str:
+def describe_tensor(name: str, tensor: Tensor) -> str:
+    """A line for the error about ranks whose tensors differ."""
     return f"{name} is {tensor.dtype} of shape {list(tensor.shape)}"
 
 
@@ -333,51 +278,21 @@ def broadcast(transport: Transport, device: torch.device, obj: T, src: int) -> T
     """Rank `src`'s object. Its tensors travel as tensors and arrive on `device`; the rest is pickled."""
     if transport.size == 1:
         return tree.map_tensors(lambda tensor: tensor.to(device), obj)
-    skeleton, tensors = pack(obj) if transport.rank == src else (b"", [])
-    outline = pickle.dumps([(tensor.shape, tensor.dtype) for tensor in tensors])
+    message, tensors = pack(obj) if transport.rank == src else (b"", [])
+    if transport.rank == src:  # the tensors' outline comes after the skeleton, whose reader stops at its own end
+        outline = pickle.dumps([(tensor.shape, tensor.dtype) for tensor in tensors])
+        message += outline + len(message).to_bytes(_LENGTH_BYTES, "little")
     checked_exchange(transport, src, describe=lambda: [f"src={src}"])
-    skeleton, outline = _broadcast_pair(transport, skeleton, outline, src)
+    message = transport.channel.broadcast(message, src)
     if transport.rank == src:
-        on_device = [_resolved(tensor.to(device)) for tensor in tensors]
+        on_device = [resolved(tensor.to(device)) for tensor in tensors]
     else:
+        outline = message[int.from_bytes(message[-_LENGTH_BYTES:], "little") :]
         on_device = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in pickle.loads(outline)]
     broadcast_coalesced(transport, on_device, src)
     if transport.rank == src and all(tensor.device == device for tensor in tensors):
         return obj
-    return unpack(skeleton, on_device, device)
-
-
-def _broadcast_pair(transport: Transport, first: bytes, second: bytes, src: int) -> tuple[bytes, bytes]:
-    """Rank `src`'s two messages. They travel in chunks, so that a receiver holds them once and little more."""
-    is_source = transport.rank == src
-    lengths = _LENGTH.pack(len(first)) + _LENGTH.pack(len(second))
-    # The first chunk has a fixed size, and is enough for a small object.
-    chunk = bytearray(_FIRST_CHUNK_BYTES)
-    if is_source and len(lengths) + len(first) + len(second) <= len(chunk):
-        chunk[: len(lengths) + len(first) + len(second)] = lengths + first + second
-    elif is_source:
-        chunk[: len(lengths)] = lengths
-    transport.broadcast_bytes(torch.frombuffer(chunk, dtype=torch.uint8), src)
-    (first_length,), (second_length,) = _LENGTH.iter_unpack(chunk[: len(lengths)])
-    middle = len(lengths) + first_length
-    if middle + second_length <= len(chunk):
-        return bytes(chunk[len(lengths) : middle]), bytes(chunk[middle : middle + second_length])
-    return _broadcast_chunks(transport, first, first_length, src), _broadcast_chunks(
-        transport, second, second_length, src
-    )
-
-
-def _broadcast_chunks(transport: Transport, message: bytes, length: int, src: int) -> bytes:
-    received = io.BytesIO()
-    buffer = bytearray(min(length, _CHUNK_BYTES))
-    for start in range(0, length, _CHUNK_BYTES):
-        chunk = memoryview(buffer)[: length - start]
-        if transport.rank == src:
-            chunk[:] = memoryview(message)[start : start + len(chunk)]
-        transport.broadcast_bytes(torch.frombuffer(chunk, dtype=torch.uint8), src)
-        if transport.rank != src:
-            received.write(chunk)
-    return message if transport.rank == src else received.getvalue()
+    return unpack(message, on_device, device)
 
 
 def broadcast_coalesced(transport: Transport, tensors: Iterable[Tensor], src: int) -> None:

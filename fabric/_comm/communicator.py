@@ -13,9 +13,8 @@ import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
-from numbers import Real
-from typing import Any, TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,16 +22,15 @@ from torch import Tensor
 
 from fabric._comm import collectives
 from fabric._comm.checks import Describe, check_same, checked_exchange
-from fabric._comm.gather import gather_values, prepare, without_repeats
-from fabric._comm.gradients import Collective, SumOverRanks
-from fabric._comm.merge import merge
-from fabric._comm.shared_memory import SharedMemoryTransport
-from fabric._comm.transport import LocalTransport, Transport
-from fabric._core import interrupts, torch_private, tree
+from fabric._comm.transport import LocalChannel, LocalTransport, Transport
+from fabric._core import interrupts, torch_private
 from fabric._core.batch_share import BatchShare
 from fabric._core.packing import dumps_on_cpu, pack, unpack
 from fabric._core.timeline import Activity, Timeline
 from fabric.errors import ConfigError, RankFailedError, UsageError
+
+if TYPE_CHECKING:
+    from fabric._comm.gather import Gatherer
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -60,14 +58,13 @@ class Communicator:
         """How much this rank's batch counts. Its subgroups have the same one."""
         self.supports_float64 = True
         """Whether the device computes in fp64. If not, the results for Python floats are on the CPU."""
-        self._trains_through_gather = False
         self._timeout_seconds = timeout.total_seconds()
         self._subgroups: dict[Any, Communicator] = {}
 
     @classmethod
     def local(cls, device: torch.device) -> "Communicator":
         """The communicator of a job that has one process."""
-        return cls(LocalTransport(), device)
+        return cls(LocalTransport(LocalChannel()), device)
 
     @property
     def name(self) -> str:
@@ -77,7 +74,7 @@ class Communicator:
     @property
     def uses_shared_memory(self) -> bool:
         """Whether the cores that compute also do the communicating, so that the two cannot overlap."""
-        return isinstance(self.transport, SharedMemoryTransport)
+        return self.name == "shared memory"
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
@@ -117,7 +114,7 @@ class Communicator:
 
     def for_this_rank(self) -> "Communicator":
         """The communicator of a group that has only this rank."""
-        return self._of_same_job(LocalTransport())
+        return self._of_same_job(LocalTransport(LocalChannel()))
 
     def _of_same_job(self, transport: Transport) -> "Communicator":
         comm = Communicator(transport, self.device, self.timeout)
@@ -129,29 +126,33 @@ class Communicator:
 
         It gets a communicator of its own, over which it may exchange objects while the loop goes on.
         """
-        channel = Communicator(self.transport.background_channel(), self.device, timedelta.max)
-        call = self.watchdog.recent[-1]
+        channel = Communicator(LocalTransport(self.transport.channel.background()), self.device, timedelta.max)
+        call = self.watchdog.current
 
         def run() -> None:
-            self.watchdog.background_call = call
+            self.watchdog.state.background_call = call
             try:
                 work(channel)
             finally:
-                self.watchdog.background_call = None
+                self.watchdog.state.background_call = None
 
         return run
 
     def call(self, name: str, no_timeout: bool = False) -> AbstractContextManager[None]:
-        """Begin a call that all ranks make. It ends when the context that is returned exits.
+        """The context of a call that all ranks make.
 
         Errors show `name` and the user's line. A call made inside another one counts as part of the outer one.
         """
         return self.watchdog.call(name, math.inf if no_timeout else self._timeout_seconds)
 
     def call_in_pass(self, name: str) -> AbstractContextManager[None]:
-        """`call`, for a collective that autograd may run. There it is a part of the pass's one call, "backward"."""
+        """`call`, for a collective that autograd may run. There it is a part of the pass's one call, "backward".
+
+        A pass begins that call at a parameter's first gradient, which may come before this collective on one rank and
+        after it on another. So that they agree on the numbers, this call and the next "backward" have the same one.
+        """
         if torch_private.is_inside_backward():
-            return self.watchdog.part_of_backward(self._timeout_seconds)
+            return self.watchdog.call("backward", self._timeout_seconds, is_continued=True)
         return self.call(name)
 
     @contextmanager
@@ -163,7 +164,7 @@ class Communicator:
         with self.call(name):
             if self.size > 1:
                 self.checked_all_gather()
-                self.watchdog.lift_timeout()
+                self.watchdog.log.may_take_any_time = True
             with interrupts.during_checkpoint, self.timeline.span(activity, name):
                 yield
 
@@ -178,7 +179,7 @@ class Communicator:
 
     def wait_checks(self) -> None:
         """Finish the checks that run beside collectives on a device, and raise if one has failed."""
-        self.watchdog.pending_checks.finish()
+        self.watchdog.state.pending_checks.finish()
 
     def close(self) -> None:
         """End this rank's part in the job. Raises if that shows the ranks to have been out of step."""
@@ -207,30 +208,26 @@ class Communicator:
 
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
         """Stack every tensor and number in `data` over the ranks."""
+        from fabric._comm.all_gather import all_gather
+
         leaves = collectives.Leaves("all_gather", data, self.device, self.supports_float64)
         with self.call_in_pass("all_gather"), self.waiting():
-            return collectives.all_gather(self.transport, leaves, sync_grads, self._sum_gradient_of_this_call())
+            return all_gather(self.transport, leaves, sync_grads, self._sum_gradient_of_this_call())
 
     def gather(self, data: Any, pad_value: float | None = None, first_partners: Sequence[int] | None = None) -> Any:
         """The ranks' values, concatenated in rank order. Each rank's entry in `first_partners` stands for it."""
-        if not (pad_value is None or isinstance(pad_value, Real)):
-            raise ConfigError(f"pad_value={pad_value!r} is not valid. Give a number, such as the padding token's id.")
+        partners = first_partners or range(self.size)
         with self.call_in_pass("gather"), self.waiting():
-            if self.size == 1:
-                return merge([tree.map_tensors(lambda tensor: tensor.to(self.device), prepare(data))], pad_value)
-            partners = first_partners or range(self.size)
-            has_only_repeats = self.batch_share.is_from_repeats(data)
             sum_gradient = self._sum_gradient_of_this_call(counts=partners[self.rank] == self.rank)
-            gathered = gather_values(self.transport, self.device, data, partners, has_only_repeats, sum_gradient)
-        self._trains_through_gather |= gathered.requires_grad
-        values = gathered.values
-        # A loss may look this rank's own rows up in the result. So where that loss counts for nothing, they stay.
-        if not (has_only_repeats and self._trains_through_gather and torch.is_grad_enabled()):
-            pairs = zip(values, gathered.have_only_repeats, strict=True)
-            values = [without_repeats(value) if is_repeat else value for value, is_repeat in pairs]
-        return merge(values, pad_value)
+            return self._gatherer.gather(data, pad_value, partners, sum_gradient)
 
-    def _sum_gradient_of_this_call(self, counts: bool = True) -> Collective:
+    @cached_property
+    def _gatherer(self) -> "Gatherer":
+        from fabric._comm.gather import Gatherer
+
+        return Gatherer(self.transport, self.device, self.batch_share)
+
+    def _sum_gradient_of_this_call(self, counts: bool = True) -> Callable[[Tensor], Tensor]:
         """The backward pass of the call under way. Its check tells that call from others with the same shapes."""
         call = self.watchdog.current
         return partial(self.sum_gradient, subject=f"the gradient of {call.name} (call {call.number})", counts=counts)
@@ -312,7 +309,7 @@ class Communicator:
         is_small = sum(tensor.numel() for tensor in tensors) < _SMALL_OBJECT_ELEMENTS
         are_large = self.checked_all_gather(payload=b"" if is_small else b"1")
         own = pickle.dumps((skeleton, [tensor.cpu() for tensor in tensors])) if is_small else b""
-        objects = [unpack(*pickle.loads(data)) if data else obj for data in self.transport.gather_bytes(own)]
+        objects = [unpack(*pickle.loads(data)) if data else obj for data in self.transport.channel.gather(own)]
         for rank, is_large in enumerate(are_large):
             if is_large:
                 theirs = self.broadcast(obj, rank, torch.device("cpu"))
@@ -320,15 +317,6 @@ class Communicator:
                     objects[rank] = theirs
                 del theirs
         return objects
-
-    def scatter_object(self, objects: Sequence[T] | None) -> T:
-        """This rank's item of rank 0's small picklable `objects`, which has one for each rank."""
-        if self.size == 1:
-            assert objects is not None
-            return objects[0]
-        messages = [pickle.dumps(obj) for obj in objects or ()] if self.rank == 0 else []
-        self.checked_all_gather()
-        return pickle.loads(self.transport.scatter_bytes(messages))
 
     def run_or_raise_all(self, work: Callable[[], T]) -> T:
         """Call `work` on each rank. If it raises on one, it raises on all."""
@@ -361,15 +349,19 @@ class Communicator:
 
     def checked_all_gather_tensor(self, tensor: Tensor, subject: str) -> Tensor:
         """The ranks' small tensors, stacked on a new first axis, unseen by autograd."""
+        from fabric._comm.all_gather import checked_all_gather_tensor
+
         with self.waiting():
-            return collectives.checked_all_gather_tensor(self.transport, tensor, subject)
+            return checked_all_gather_tensor(self.transport, tensor, subject)
 
     def sum_gradient(self, gradient: Tensor, subject: str, counts: bool = True) -> Tensor:
         """The backward pass of a collective: the sum of the gradients of the ranks that count. It begins a call."""
+        from fabric._comm.all_gather import checked_sum
+        from fabric._comm.gradients import SumOverRanks
 
         def sum_over_ranks(tensor: Tensor) -> Tensor:
             with self.call_in_pass("backward"), self.waiting():
-                return collectives.checked_sum(self.transport, tensor if counts else torch.zeros_like(tensor), subject)
+                return checked_sum(self.transport, tensor if counts else torch.zeros_like(tensor), subject)
 
         again = partial(self.sum_gradient, subject=subject, counts=counts)
         return self.batch_share.sum_gradient(gradient, lambda tensor: SumOverRanks.apply(tensor, sum_over_ranks, again))

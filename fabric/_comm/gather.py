@@ -4,19 +4,25 @@ The ranks first exchange an outline of their values, which is everything but the
 all of them work out the same collectives, in forward and in backward, whatever their own part is.
 """
 
+import io
+import pickle
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from fabric._comm.collectives import all_gather_object
 from fabric._comm.gradients import AllGather, Collective
+from fabric._comm.merge import merge
 from fabric._comm.transport import Transport
 from fabric._core import tree
+from fabric._core.batch_share import BatchShare
 from fabric._core.packing import pack, unpack
 from fabric._core.shards import full_tensor, is_sharded
-from fabric.errors import MismatchError
+from fabric.errors import ConfigError, MismatchError
 
 
 class _Kind(NamedTuple):
@@ -34,70 +40,99 @@ class _Outline(NamedTuple):
     has_only_repeats: bool
 
 
-class Gathered(NamedTuple):
-    """The values of the ranks that count, in rank order."""
+class Gatherer:
+    """`Communicator.gather` for one set of ranks."""
 
-    values: list[Any]
-    have_only_repeats: list[bool]
-    """For each of those ranks, whether the batch that it is working on only repeats other ranks' samples."""
-    requires_grad: bool
+    def __init__(self, transport: Transport, device: torch.device, batch_share: BatchShare) -> None:
+        self._transport, self._device, self._batch_share = transport, device, batch_share
+        self._trains_through_gather = False
 
+    def gather(
+        self, data: Any, pad_value: float | None, first_partners: Sequence[int], sum_gradient: Collective
+    ) -> Any:
+        """The merged values of the ranks that are their own `first_partners`."""
+        if not (pad_value is None or isinstance(pad_value, Real)):
+            raise ConfigError(f"pad_value={pad_value!r} is not valid. Give a number, such as the padding token's id.")
+        if self._transport.size == 1:
+            return merge([tree.map_tensors(lambda tensor: _prepared(tensor).to(self._device), data)], pad_value)
 
-def prepare(data: Any) -> Any:
-    """The data with whole tensors, which require grad only if a gradient is to reach them."""
+        skeleton, tensors = _pack(data)
+        has_only_repeats = self._batch_share.is_from_repeats(data)
+        own = _Outline(skeleton, [(tensor.shape, _kind(tensor)) for tensor in tensors], has_only_repeats)
+        outlines = all_gather_object(self._transport, own)
+        _check_partners(outlines, first_partners)
+        counted = {rank: outlines[rank] for rank in sorted(set(first_partners))}
+        received = self._gather_tensors(tensors, counted, first_partners[self._transport.rank], sum_gradient)
 
-    def prepared(tensor: Tensor) -> Tensor:
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return full_tensor(tensor.detach())
-        if is_sharded(tensor):
-            return tensor.full_tensor()  # type: ignore[attr-defined]
-        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)  # or it would be pickled
+        # A loss may look this rank's own rows up in the result. So where that loss counts for nothing, they stay.
+        keeps_repeats = has_only_repeats and self._trains_through_gather and torch.is_grad_enabled()
+        values = []
+        for outline, theirs in zip(counted.values(), received, strict=True):
+            value = unpack(outline.skeleton, theirs, self._device)
+            values.append(_without_repeats(value) if outline.has_only_repeats and not keeps_repeats else value)
+        return merge(values, pad_value)
 
-    return tree.map_tensors(prepared, data)
+    def _gather_tensors(
+        self, tensors: list[Tensor], counted: dict[int, _Outline], own_row: int, sum_gradient: Collective
+    ) -> list[list[Tensor]]:
+        """The tensors of each rank that counts. They may differ in number, shape and dtype."""
+        transport, device = self._transport, self._device
+        received = {}  # by rank and kind: the flat tensors in order, and last the padding
+        for kind in sorted({kind for outline in counted.values() for _, kind in outline.tensors}, key=str):
+            self._trains_through_gather |= kind.requires_grad
+            lengths = {
+                rank: [shape.numel() for shape, its_kind in outline.tensors if its_kind == kind]
+                for rank, outline in counted.items()
+            }
+            # All rows of an all-gather have one length, which is kept above zero.
+            width = max(map(sum, lengths.values())) + 1
+            is_sent = own_row == transport.rank or kind.requires_grad
+            parts = [tensor.to(device).reshape(-1) for tensor in tensors if is_sent and _kind(tensor) == kind]
+            # The padding also brings a rank that has no gradient of its own into the backward pass.
+            length = width - sum(map(len, parts))
+            padding = torch.zeros(length, dtype=kind.dtype, device=device, requires_grad=kind.requires_grad)
+            rows = AllGather.apply(torch.cat([*parts, padding]), transport.all_gather, sum_gradient, own_row).unbind()
+            for rank, its_lengths in lengths.items():
+                received[rank, kind] = iter(rows[rank].split([*its_lengths, width - sum(its_lengths)]))
 
-
-def gather_values(
-    transport: Transport,
-    device: torch.device,
-    data: Any,
-    first_partners: Sequence[int],
-    has_only_repeats: bool,
-    sum_gradient: Collective,
-) -> Gathered:
-    """The values of the ranks that are their own `first_partners`. Tensors may differ in number, shape and dtype."""
-    skeleton, tensors = pack(prepare(data), detach=not torch.is_grad_enabled())
-    own = _Outline(skeleton, [(tensor.shape, _kind(tensor)) for tensor in tensors], has_only_repeats)
-    outlines = all_gather_object(transport, own)
-    _check_partners(outlines, first_partners)
-    counted = {rank: outlines[rank] for rank in sorted(set(first_partners))}
-    kinds = sorted({kind for outline in counted.values() for _, kind in outline.tensors}, key=str)
-
-    received = {}  # by rank and kind: the flat tensors in order, and last the padding
-    own_row = first_partners[transport.rank]
-    for kind in kinds:
-        lengths = {
-            rank: [shape.numel() for shape, its_kind in outline.tensors if its_kind == kind]
-            for rank, outline in counted.items()
-        }
-        # All rows of an all-gather have one length, which is kept above zero.
-        width = max(map(sum, lengths.values())) + 1
-        is_sent = own_row == transport.rank or kind.requires_grad
-        parts = [tensor.to(device).reshape(-1) for tensor in tensors if is_sent and _kind(tensor) == kind]
-        # The padding also brings a rank that has no gradient of its own into the backward pass.
-        length = width - sum(map(len, parts))
-        padding = torch.zeros(length, dtype=kind.dtype, device=device, requires_grad=kind.requires_grad)
-        rows = AllGather.apply(torch.cat([*parts, padding]), transport.all_gather, sum_gradient, own_row).unbind()
-        for rank, its_lengths in lengths.items():
-            received[rank, kind] = iter(rows[rank].split([*its_lengths, width - sum(its_lengths)]))
-
-    values = []
-    for rank, outline in counted.items():
-        theirs = [next(received[rank, kind]).view(shape) for shape, kind in outline.tensors]
+        by_rank = [
+            [next(received[rank, kind]).view(shape) for shape, kind in counted[rank].tensors] for rank in counted
+        ]
         # A tensor in a list reaches the user as it is, and autograd allows no in-place change of such a view.
-        theirs = [tensor.clone() if tensor.requires_grad else tensor for tensor in theirs]
-        values.append(unpack(outline.skeleton, theirs, device))
-    have_only_repeats = [outline.has_only_repeats for outline in counted.values()]
-    return Gathered(values, have_only_repeats, any(kind.requires_grad for kind in kinds))
+        return [[tensor.clone() if tensor.requires_grad else tensor for tensor in theirs] for theirs in by_rank]
+
+
+def _prepared(tensor: Tensor) -> Tensor:
+    """The whole tensor, which requires grad only if a gradient is to reach it."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return full_tensor(tensor.detach())
+    if is_sharded(tensor):
+        return tensor.full_tensor()  # type: ignore[attr-defined]
+    return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)  # or it would be pickled
+
+
+class _HasTensor(Exception):
+    """Ends a `_PlainPickler`."""
+
+
+class _PlainPickler(pickle.Pickler):
+    """Pickles data that holds no tensor. Python runs for none of its dicts, lists, strings and numbers."""
+
+    @override
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Tensor):
+            raise _HasTensor
+        return NotImplemented
+
+
+def _pack(data: Any) -> tuple[bytes, list[Tensor]]:
+    """`pack` of the prepared data. That visits every object, which for many plain records is ten times the work."""
+    file = io.BytesIO()
+    try:
+        _PlainPickler(file).dump(data)
+    except _HasTensor:
+        return pack(tree.map_tensors(_prepared, data), detach=not torch.is_grad_enabled())
+    return file.getvalue(), []
 
 
 def _kind(tensor: Tensor) -> _Kind:
@@ -116,7 +151,7 @@ def _check_partners(outlines: list[_Outline], first_partners: Sequence[int]) -> 
             )
 
 
-def without_repeats(value: Any) -> Any:
+def _without_repeats(value: Any) -> Any:
     """The value of a rank whose batch holds only repeats, without the rows that belong to that batch.
 
     Such a batch mostly has one sample. So a tensor is taken to belong to it if it has one row, or requires grad, and so

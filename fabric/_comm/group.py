@@ -19,6 +19,7 @@ from fabric._comm.c10d import C10dTransport, backend_of, backends_by_device
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
 from fabric._comm.messages import Messages
 from fabric._comm.shared_memory import SharedMemory, SharedMemoryTransport
+from fabric._comm.store_guards import tcp_store_under
 from fabric._comm.transport import Transport
 from fabric._comm.watchdog import CollectiveWatchdog
 from fabric._core import exit_hooks, torch_private
@@ -101,7 +102,7 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
 
     transport: Transport = _c10d_transport(job, device, backend, timeout)
     if device.type != "cpu":
-        transport.watchdog.eager = False
+        transport.watchdog.state.eager = False
     if is_first and transport.size > 1:
         _divide_threads(transport, cluster)
         if device.type == "cpu" and cluster.ranks.num_nodes == 1:
@@ -193,8 +194,9 @@ def _start_job(cluster: Cluster, backend: str, timeout: timedelta) -> _Job:
     # The watchdog gets a connection of its own, since the main thread may block on this one.
     watchdog_store = store.clone() if size > 1 else None  # type: ignore[attr-defined]
     serves_store = rank == 0 and not cluster.agent_store
-    watchdog = CollectiveWatchdog(watchdog_store, rank, size, timeout.total_seconds(), serves_store=serves_store)
-    watchdog.agree_on_interrupts()
+    watchdog = CollectiveWatchdog(watchdog_store, rank, range(size), timeout.total_seconds(), serves_store=serves_store)
+    if watchdog.monitor is not None:
+        watchdog.monitor.stop_agreement.take_charge()
     assert dist.group.WORLD is not None
     return _Job(dist.group.WORLD, started_with, Messages(dist.PrefixStore("messages", store), rank, size, watchdog))
 
@@ -253,20 +255,13 @@ def _rendezvous(cluster: Cluster, timeout: timedelta) -> dist.Store:
 
 def _scripts_store(cluster: Cluster, timeout: timedelta) -> dist.Store:
     """A new part of the store of the script's own process group, once all ranks have asked for it."""
-    if (tcp_store := _scripts_tcp_store()) is not None:
+    if (tcp_store := tcp_store_under(torch_private.default_store())) is not None:
         _stores.setdefault((os.getpid(), tcp_store.port), tcp_store)  # it holds the port, even after its group has gone
     return network.rendezvous(dist.PrefixStore("fabric", torch_private.default_store()), cluster, timeout)
 
 
-def _scripts_tcp_store() -> dist.TCPStore | None:
-    store = torch_private.default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store if isinstance(store, dist.TCPStore) else None
-
-
 def _scripts_address() -> str | None:
-    tcp_store = _scripts_tcp_store()
+    tcp_store = tcp_store_under(torch_private.default_store())
     return None if tcp_store is None else tcp_store.host
 
 
@@ -274,7 +269,7 @@ def _divide_threads(transport: Transport, cluster: Cluster) -> None:
     """Divide the cores among the ranks that share them, if the launcher has not set OMP_NUM_THREADS."""
     ranks, own_cores = cluster.ranks, cores()
     own = {"node": ranks.node_rank, "cores": list(own_cores), "threads": torch.get_num_threads()}
-    everyone = [json.loads(message) for message in transport.exchange(json.dumps(own).encode())]
+    everyone = [json.loads(message) for message in transport.channel.exchange(json.dumps(own).encode())]
     # srun and mpirun may have bound each rank to cores of its own.
     sharing = [other for other in everyone if other["node"] == ranks.node_rank and own_cores & set(other["cores"])]
     threads = thread_share(len(sharing))

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._comm import reports
+from fabric._comm.calls import FINISHED
 from fabric._comm.checks import checked_exchange
 from fabric._comm.communicator import Communicator
-from fabric._comm.transport import Transport
+from fabric._comm.transport import Channel, Transport
 from fabric._comm.watchdog import CollectiveWatchdog
 from fabric._core import exit_hooks
 from fabric._core.flat import as_bytes
@@ -24,25 +24,20 @@ _LENGTH_BYTES = 8
 _REDUCIBLE = (torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
 
 
-class HorovodTransport(Transport):
-    """Needs `hvd.init()` to have been called."""
+class HorovodChannel(Channel):
+    """Its operations are called `name`. Needs `hvd.init()` to have been called."""
 
-    name = "Horovod"
-
-    def __init__(self, prefix: str = "fabric") -> None:
+    def __init__(self, name: str = "fabric.message") -> None:
         import horovod.torch as hvd
 
-        self.rank, self.size = hvd.rank(), hvd.size()
-        self.watchdog = CollectiveWatchdog(size=self.size)
-        self._hvd = hvd
-        self._prefix = prefix
-        self._ops = {"sum": hvd.Sum, "product": hvd.Product, "min": hvd.Min, "max": hvd.Max}
+        super().__init__(hvd.rank(), hvd.size(), CollectiveWatchdog(rank=hvd.rank(), members=range(hvd.size())))
+        self._hvd, self._name = hvd, name
 
     @override
     def exchange(self, message: bytes) -> list[bytes]:
         # Horovod concatenates tensors of any lengths, so each message starts with its own.
         framed = bytearray(len(message).to_bytes(_LENGTH_BYTES, "little") + message)
-        gathered = self._hvd.allgather(torch.frombuffer(framed, dtype=torch.uint8), f"{self._prefix}.message")
+        gathered = self._hvd.allgather(torch.frombuffer(framed, dtype=torch.uint8), self._name)
         unread = memoryview(gathered.numpy())
         messages = []
         while unread:
@@ -52,12 +47,29 @@ class HorovodTransport(Transport):
         return messages
 
     @override
+    def background(self) -> Channel:
+        return HorovodChannel(f"{self._name}.background")
+
+
+class HorovodTransport(Transport):
+    """Needs `hvd.init()` to have been called."""
+
+    name = "Horovod"
+
+    def __init__(self) -> None:
+        import horovod.torch as hvd
+
+        super().__init__(HorovodChannel())
+        self._hvd = hvd
+        self._ops = {"sum": hvd.Sum, "product": hvd.Product, "min": hvd.Min, "max": hvd.Max}
+
+    @override
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         sent = torch.view_as_real(tensor) if tensor.is_complex() and op == "sum" else tensor
         if sent.dtype not in _REDUCIBLE and not sent.is_complex():
             sent = sent.float() if sent.is_floating_point() else sent.int()
         if sent.numel():
-            self._hvd.allreduce_(sent.view(-1), name=f"{self._prefix}.all_reduce", op=self._ops[op])
+            self._hvd.allreduce_(sent.view(-1), name="fabric.all_reduce", op=self._ops[op])
         if sent is not tensor and not tensor.is_complex():
             tensor.copy_(sent)
 
@@ -70,17 +82,13 @@ class HorovodTransport(Transport):
     def all_gather(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return tensor.new_empty(self.size, *tensor.shape)
-        rows = self._hvd.allgather(as_bytes(tensor.detach()), f"{self._prefix}.all_gather")
+        rows = self._hvd.allgather(as_bytes(tensor.detach()), "fabric.all_gather")
         return rows.view(tensor.dtype).view(self.size, *tensor.shape)
 
     @override
     def broadcast(self, tensor: Tensor, src: int) -> None:
         if tensor.numel():
-            self._hvd.broadcast_(as_bytes(tensor), src, f"{self._prefix}.broadcast")
-
-    @override
-    def background_channel(self) -> Transport:
-        return HorovodTransport(f"{self._prefix}.background")
+            self._hvd.broadcast_(as_bytes(tensor), src, "fabric.broadcast")
 
 
 @functools.cache  # Horovod is global: two Fabrics share it
@@ -94,7 +102,7 @@ def join(device: torch.device) -> Communicator:
 
     def leave() -> None:
         if hvd.is_initialized() and not exit_hooks.has_failed():
-            with comm.call(reports.FINISHED):
+            with comm.call(FINISHED):
                 comm.checked_all_gather()
 
     exit_hooks.at_end(leave)

@@ -1,4 +1,4 @@
-"""Exchanging bytes between ranks, over a gloo group that carries nothing else.
+"""The channel over a gloo group that carries nothing else.
 
 Gloo aborts the process if ranks bring tensors of unequal sizes. So messages have a group of their own, and every
 exchange begins with the same operation: an all-reduce of four integers, the *summary*. A rank that is in another call,
@@ -6,30 +6,29 @@ or in the user's own torch.distributed call, then just waits, and the watchdog c
 
 The summary tells whether all ranks have the same key, and the length of the longest message. Usually the keys are
 equal, and nothing more is sent, so a check costs a rank the same bytes however large the job is. Otherwise the messages
-themselves follow: in an all-gather or, if some rank has only posted its message and gone on, through the store.
-
-Among a few ranks an all-gather is the quicker. There the first operation gathers *frames* of one fixed size, each with
-a rank's part of the summary and, if it fits, its message.
+follow in an all-gather. If some rank has only posted its message and gone on, the check has failed, and later summaries
+are queued on the group. The messages then go through the store, and serve only as the text of the error.
 """
 
+import hashlib
 import struct
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
-from fabric._comm.transport import ReadMessages, indivisible
+from fabric._comm.transport import Channel, indivisible
 from fabric._comm.watchdog import BackgroundWatchdog, CollectiveWatchdog
 
-_FEW_RANKS = 3
-_CAPACITY = 1504  # of a frame, in bytes
 _SUMMARY = struct.Struct("4q")
 _LENGTH = struct.Struct("q")
 _NO_KEY = -1
+_SHORT_BYTES = 1016  # a broadcast of up to this length takes one operation
 _TICK = timedelta(seconds=0.2)
 _NO_TIMEOUT = timedelta(days=365)  # the watchdog keeps the time, since it knows which waits have no limit
 
@@ -47,99 +46,76 @@ class _Summary(NamedTuple):
         return self.key == -self.negated_key != _NO_KEY
 
 
-_ReadSummary = Callable[[], tuple[_Summary, list[bytes] | None]]
-"""Once the first operation has ended, gives the summary, and the messages if they have come with it."""
-
-
-class Messages:
+class Messages(Channel):
     """All ranks construct this together. torch.distributed does not know of its group."""
 
+    exchanges_cheaply = False
+
     def __init__(self, store: dist.Store, rank: int, size: int, watchdog: CollectiveWatchdog) -> None:
-        self.rank, self.size, self.watchdog = rank, size, watchdog
-        self.is_busy = False
-        self.uses_frames = size <= _FEW_RANKS
+        super().__init__(rank, size, watchdog)
         self._store = store
         self._summaries = 0
-        self._wait_for_all_ranks()
-        self._group = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _NO_TIMEOUT)
+        store.add("arrived", 1)  # gloo would wait for a missing rank where neither the watchdog nor Ctrl-C can end it
+        self._wait_for_count("arrived")
+        self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _NO_TIMEOUT)
         self._background: Messages | None = None
         self._subgroups: dict[dist.ProcessGroup, Messages] = {}
 
+    @override
     def exchange(self, message: bytes) -> list[bytes]:
-        """See `Transport.exchange`."""
         return self.compare(message, None)
 
+    @override
     @indivisible
     def compare(self, message: bytes, key: bytes | None) -> list[bytes]:
-        """See `Transport.compare`."""
-        summary, messages = self._summarize(message, key)
-        if messages is not None:
-            return messages
+        summary = self._finish_summary(*self._start_summary(message, key, is_posted=False))
         if summary.keys_are_equal:
             return [message]
         if summary.is_posted:
-            messages = self._through_store(self._summaries, message)(True)
-            assert messages is not None
-            return messages
+            from fabric._comm import failed_checks
+
+            raise failed_checks.error_for(self, self._through_store(self._summaries, message), None, None)
         own = _padded(message, summary.length)
         rows = [torch.empty_like(own, device="cpu") for _ in range(self.size)]
-        self._wait(self._group.allgather([rows], [own]))  # type: ignore[attr-defined]
+        self._wait(self._group.allgather([rows], [own]))
         return [_unpadded(row) for row in rows]
 
-    def post(self, message: bytes, key: bytes) -> ReadMessages:
-        """See `Transport.post`."""
+    @override
+    def post(self, message: bytes, key: bytes) -> Callable[[bool], list[bytes] | None]:
         self.watchdog.raise_if_abandoned()
-        work, read_summary = self._start_summary(message, key, is_posted=True)
+        work, fields = self._start_summary(message, key, is_posted=True)
         number = self._summaries
-        read_store: ReadMessages | None = None
 
         def read(wait: bool) -> list[bytes] | None:
-            nonlocal read_store
             if not wait and not work.is_completed():
                 return None
-            self._wait(work)
-            summary, messages = read_summary()
-            if messages is not None:
-                return messages
-            if summary.keys_are_equal:
+            if self._finish_summary(work, fields).keys_are_equal:
                 return [message]
-            read_store = read_store or self._through_store(number, message)
-            return read_store(wait)
+            return self._through_store(number, message, wait) or None
 
         return read
 
+    @override
     @indivisible
     def gather(self, message: bytes) -> list[bytes]:
-        """See `Transport.gather_bytes`. A check has shown that all ranks are here."""
-        summary, messages = self._summarize(message, None)
-        if messages is not None:
-            return messages if self.rank == 0 else []
-        own = _padded(message, summary.length)
+        own = _padded(message, self._finish_summary(*self._start_summary(message, None, is_posted=False)).length)
         rows = [torch.empty_like(own, device="cpu") for _ in range(self.size if self.rank == 0 else 0)]
-        options = dist.GatherOptions()
-        options.rootRank = 0
-        self._wait(self._group.gather([rows] if rows else [], [own], options))  # type: ignore[attr-defined]
+        self._wait(self._group.gather(rows, own, 0))
         return [_unpadded(row) for row in rows]
 
+    @override
     @indivisible
-    def scatter(self, messages: list[bytes]) -> bytes:
-        """See `Transport.scatter_bytes`. A check has shown that all ranks are here."""
-        summary, _ = self._summarize(max(messages, key=len, default=b""), None)
-        own, rows = _padded(b"", summary.length), [_padded(message, summary.length) for message in messages]
-        options = dist.ScatterOptions()
-        options.rootRank = 0
-        self._wait(self._group.scatter([own], [rows] if rows else [], options))  # type: ignore[attr-defined]
-        return _unpadded(own)
+    def broadcast(self, message: bytes, src: int) -> bytes:
+        row = _padded(message[:_SHORT_BYTES], _SHORT_BYTES, stated_length=len(message))
+        self._wait(self._group.broadcast(row, src))
+        (length,) = _LENGTH.unpack_from(row.numpy().data)
+        if length > _SHORT_BYTES:
+            row = _padded(message, length)
+            self._wait(self._group.broadcast(row, src))
+        return message if self.rank == src else _unpadded(row)
 
-    @indivisible
-    def broadcast(self, buffer: Tensor, src: int) -> None:
-        """See `Transport.broadcast_bytes`. A check has shown that all ranks are here."""
-        options = dist.BroadcastOptions()
-        options.rootRank = src
-        self._wait(self._group.broadcast([buffer], options))  # type: ignore[attr-defined]
-
+    @override
     def background(self) -> "Messages":
-        """Messages between the same ranks, for another thread. All ranks make the first call together."""
         if self._background is None:
             store = dist.PrefixStore("background", self._store)
             self._background = Messages(store, self.rank, self.size, BackgroundWatchdog(self.watchdog))
@@ -148,65 +124,40 @@ class Messages:
     def subgroup(self, group: dist.ProcessGroup, timeout: float) -> "Messages":
         """Messages between the ranks of a process group. They make the first call together."""
         if group not in self._subgroups:
-            store = dist.PrefixStore(f"group/{group.group_name}", self._store)
-            members = dist.get_process_group_ranks(group)
+            name, members = group.group_name, dist.get_process_group_ranks(group)
+            store = dist.PrefixStore(f"group/{name}", self._store)
             watchdog = CollectiveWatchdog(
-                rank=group.rank(),
-                size=group.size(),
-                timeout=timeout,
-                parent=self.watchdog,
-                global_ranks=members,
-                group_name=group.group_name,
+                None, dist.get_rank(), members, timeout, parent=self.watchdog, group_name=name
             )
             with watchdog.call("the first collective of a group"):
                 self._subgroups[group] = Messages(store, group.rank(), group.size(), watchdog)
         return self._subgroups[group]
 
-    def _wait_for_all_ranks(self) -> None:
-        """Gloo would wait for a missing rank where neither the watchdog nor Ctrl-C can end the wait."""
-        self._store.add("arrived", 1)
-        self._wait_for_count("arrived")
+    def _start_summary(self, message: bytes, key: bytes | None, is_posted: bool) -> tuple[dist.Work, Tensor]:
+        number = _NO_KEY if key is None else int(hashlib.blake2b(key, digest_size=8).hexdigest(), 16) >> 1
+        fields = torch.frombuffer(bytearray(_SUMMARY.pack(number, -number, len(message), is_posted)), dtype=torch.int64)
+        self._summaries += 1
+        return self._group.allreduce(fields, dist.ReduceOp.MAX), fields
+
+    def _finish_summary(self, work: dist.Work, fields: Tensor) -> _Summary:
+        self._wait(work)
+        return _Summary(*fields.tolist())
+
+    def _through_store(self, number: int, message: bytes, wait: bool = True) -> list[bytes]:
+        """The messages of a failed check. Without `wait`, none unless all are there. This may be repeated."""
+        keys = [f"failed/{number}/{rank}" for rank in range(self.size)]
+        if not self._store.check([keys[self.rank]]):
+            self._store.set(keys[self.rank], message)  # type: ignore[arg-type]
+            self._store.add(f"failed/{number}", 1)
+        if wait:
+            self._wait_for_count(f"failed/{number}")
+        return self._store.multi_get(keys) if self._store.check(keys) else []
 
     def _wait_for_count(self, key: str) -> None:
         since = time.monotonic()
         while self._store.add(key, 0) < self.size:
             self.watchdog.check_wait(since)
             time.sleep(min(0.1, 0.001 + (time.monotonic() - since) / 20))
-
-    def _start_summary(self, message: bytes, key: bytes | None, is_posted: bool) -> tuple[dist.Work, _ReadSummary]:
-        number = _NO_KEY if key is None else int.from_bytes(key, "little") >> 1
-        own = _SUMMARY.pack(*_Summary(number, -number, len(message), is_posted))
-        self._summaries += 1
-        if self.uses_frames:
-            frame = torch.frombuffer(bytearray(own + message[:_CAPACITY].ljust(_CAPACITY)), dtype=torch.uint8)
-            rows = [torch.empty_like(frame, device="cpu") for _ in range(self.size)]
-            return self._group.allgather([rows], [frame]), lambda: _read_frames(rows)  # type: ignore[attr-defined]
-        fields = torch.frombuffer(bytearray(own), dtype=torch.int64)
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-        work = self._group.allreduce([fields], options)  # type: ignore[attr-defined]
-        return work, lambda: (_Summary(*fields.tolist()), None)
-
-    def _summarize(self, message: bytes, key: bytes | None) -> tuple[_Summary, list[bytes] | None]:
-        work, read_summary = self._start_summary(message, key, is_posted=False)
-        self._wait(work)
-        return read_summary()
-
-    def _through_store(self, number: int, message: bytes) -> ReadMessages:
-        """Exchange the messages of a failed check. The group cannot, since later summaries are queued on it."""
-        self._store.set(f"failed/{number}/{self.rank}", message)  # type: ignore[arg-type]
-        self._store.add(f"failed/{number}", 1)
-        messages: list[bytes] = []
-
-        def read(wait: bool) -> list[bytes] | None:
-            if not messages:
-                if not wait and self._store.add(f"failed/{number}", 0) < self.size:
-                    return None
-                self._wait_for_count(f"failed/{number}")
-                messages.extend(self._store.multi_get([f"failed/{number}/{rank}" for rank in range(self.size)]))
-            return messages
-
-        return read
 
     def _wait(self, work: dist.Work) -> None:
         since = time.monotonic()
@@ -222,18 +173,11 @@ class Messages:
         work.wait()
 
 
-def _read_frames(rows: list[Tensor]) -> tuple[_Summary, list[bytes] | None]:
-    frames = [row.numpy().tobytes() for row in rows]
-    parts = [_Summary(*_SUMMARY.unpack_from(frame)) for frame in frames]
-    summary = _Summary(*map(max, zip(*parts, strict=True)))
-    if summary.length > _CAPACITY:
-        return summary, None
-    return summary, [frame[_SUMMARY.size :][: part.length] for frame, part in zip(frames, parts, strict=True)]
-
-
-def _padded(message: bytes, length: int) -> Tensor:
+def _padded(message: bytes, length: int, stated_length: int | None = None) -> Tensor:
+    """A tensor with room for `length` bytes, which holds the message's length and then the message."""
     row = bytearray(_LENGTH.size + length)
-    row[: _LENGTH.size + len(message)] = _LENGTH.pack(len(message)) + message
+    _LENGTH.pack_into(row, 0, stated_length or len(message))
+    row[_LENGTH.size : _LENGTH.size + len(message)] = message
     return torch.frombuffer(row, dtype=torch.uint8)
 
 

@@ -1,237 +1,189 @@
 """The thread that speaks for a rank which may be stuck. It sends nothing while the rank keeps making new calls.
 
-Twice a second it looks at the rank's `CollectiveWatchdog`. If the same call has been under way for a while, it compares
-that call with those of the other ranks (`claims.py`). If there has been no new call for a while, it reads the news, and
-answers a rank that asks where this one is (`news.py`). It also logs the warnings about work that takes very long.
+Once a rank has made no new call for a while, the thread keeps renewing its status record (`status.py`). If the rank is
+in call n, it also *claims* n: it writes the call's name under n in the job's store, unless a name is there already. A
+rank that exits claims its next number with the name "finished". Two names for one number prove that the ranks are out
+of step. A rank that is merely slow claims nothing, so it is never blamed. On a device the host runs ahead of the
+collectives, and may get stuck many calls later, so there a rank claims all its recent calls.
 
-A save or load may take any time, but a rank may be stopped, or its machine lost, in the middle of one. So the ranks
-that are still reading or writing send heartbeats, and the others wait only for as long as those come.
+These keys spare a waiting rank from reading the others' records until something is wrong:
 
-On a device, a collective returns before it has run, so the host may get stuck many calls later, or even reach its
-exit. There a rank claims all its recent calls whenever it has made no new one for a while, and again as it exits.
-
-The store may end with the rank that serves it. From then on nothing more is sent, and nothing is raised for that.
+    call/<n>     the name that was first claimed for number n
+    conflict     a number that has been claimed with two names
+    abandoned    why some rank can make no more calls
+    heartbeats   a count to which a rank keeps adding while its part of a save or load takes long
+    finished     set once some rank has come to the end of the user's code
+    exited       how many ranks have exited
 """
 
+import math
 import threading
 import time
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import Store
 
-from fabric._comm import reports
-from fabric._comm.calls import AFTER_THE_USERS_CODE, Call
-from fabric._comm.claims import REPORT_WITHIN, Claims
-from fabric._comm.news import Missing, News, Whereabouts
-from fabric._comm.store_guards import StoreProbe, within
+from fabric._comm import status
+from fabric._comm.calls import AFTER_THE_USERS_CODE, RankState
+from fabric._comm.stopping import StopAgreement
+from fabric._comm.store_guards import GuardedStore
 from fabric._core import exit_hooks
 from fabric._core.callsite import show_site
 from fabric._core.log import logger
 from fabric.errors import FabricError
 
 if TYPE_CHECKING:
-    from fabric._comm.watchdog import CollectiveWatchdog
+    from fabric._comm.verdicts import Verdicts
 
 # In seconds.
-LONG_WAIT = 1.5  # a rank that has waited this long looks for the reason
+LONG_WAIT = 1.5  # a rank that has made no new call for this long says where it is
 _TICK = 0.5
-_MAX_NEWS_INTERVAL = 5.0
-_HEARTBEAT_DELAY = 3 * _MAX_NEWS_INTERVAL  # more than it takes one rank to send a heartbeat and another to see it
+_MAX_INTERVAL = 5.0
+_LINGER = 10.0  # how long the rank that serves the store stays for the others to finish
 
 
 class Monitor:
-    """One for each rank. `watchdog` is that of the whole job, and `timeout` its limit for a wait."""
+    """One for each rank. It starts its thread at once."""
 
-    def __init__(self, watchdog: "CollectiveWatchdog", store: Store, rank: int, timeout: float) -> None:
-        self._watchdog, self._rank, self._timeout = watchdog, rank, timeout
-        self.news = News(PrefixStore("news", store), rank, self._whereabouts)
-        self._claims = Claims(store, rank, len(watchdog.global_ranks))
-        self._claims_lock = threading.Lock()
-        self._probe = StoreProbe(store)
-        self._has_lost_store = False
+    def __init__(self, store: Store, rank: int, size: int, timeout: float, state: RankState) -> None:
+        self._store, self._rank, self._size, self._timeout = GuardedStore(store), rank, size, timeout
+        self._state, self._log = state, state.logs[""]
+        self._interval = max(_TICK, min(timeout / 20, _MAX_INTERVAL))
+        """The longest time between two renewals of the record, and between two heartbeats."""
+        self.stop_agreement = StopAgreement(self._store, size, self._log)
+        self.others_abandoned: str | None = None
+        """Why some rank can make no more calls."""
         self._error: FabricError | None = None
         self._error_was_raised = False
-        self._waited_at = self._background_waited_at = float("-inf")
-        self._seen: set[object] = set()
+        self._last_claimed = self._heartbeats = 0
+        self._last_warned: tuple[int, bool] | None = None
+        self._heartbeat_at, self._others_finished_at = -math.inf, math.inf
         self._stopped = threading.Event()
         self.thread = threading.Thread(target=self._run, name="fabric-watchdog", daemon=True)
-
-    # What the rank's own threads call
-
-    def note_waiting(self) -> None:
-        """Note that the rank is waiting for others at this moment."""
-        self._waited_at = time.monotonic()
-
-    def note_background_waiting(self) -> None:
-        """Note that the thread of a background save is waiting for others at this moment."""
-        self._background_waited_at = time.monotonic()
-
-    def has_no_heartbeat(self, since: float, seconds: float) -> bool:
-        """Whether, in a wait that began at `since`, no rank has been seen to work for so many seconds."""
-        silence = time.monotonic() - max(since, self.news.heartbeat_at)
-        return silence > seconds + _HEARTBEAT_DELAY and not self._stopped.is_set()
-
-    def raise_error(self) -> None:
-        """Raise if the ranks have been found to be out of step."""
-        if self._error is not None:
-            if threading.current_thread() is not self.thread:
-                self._error_was_raised = True
-            raise self._error from None
-
-    def raise_if_out_of_step(self) -> None:
-        """The same, after comparing the ranks' calls once more."""
-        within(2 * REPORT_WITHIN + 2, lambda: self._compare_calls(wait_for_report=True))
-        self.raise_error()
-
-    def find_missing(self, group: str, call: Call, members: Sequence[int], waited: float) -> Missing | None:
-        """The members of a group that hold up a call. None if the store does not answer."""
-        if not self._has_store():
-            return None
-        patience = _news_interval(waited) + REPORT_WITHIN
-        return within(patience + 2, lambda: self.news.find_missing(group, call.number, members, patience))
-
-    def announce_abandoned(self) -> None:
-        """As the rank exits, make sure that the others know why it has stopped making calls."""
-        within(REPORT_WITHIN, lambda: self._use_store(self._tell_if_abandoned))
-
-    def announce_finished(self, serves_store: bool) -> None:
-        """As the rank exits, claim its last call. Raises if that shows the ranks to be out of step."""
-        self._compare_calls(wait_for_report=True)
-        self._use_store(lambda: self.news.tell("finished"))
-        self._use_store(lambda: self._claims.count_as_finished(serves_store))
-        if serves_store:  # a rank that has finished meanwhile may have found a conflict
-            self._compare_calls(wait_for_report=True)
-        if not self._error_was_raised:
-            self.raise_error()
-
-    def stop(self) -> None:
-        """End the thread. One that returned from torch while Python is exiting would abort the process."""
-        self._stopped.set()
-        self.thread.join(REPORT_WITHIN + 1)
-
-    def close(self) -> None:
-        """Close the connection that watches the store."""
-        self._probe.close()
+        self.thread.start()
 
     # The thread
 
     def _run(self) -> None:
-        watchdog = self._watchdog
-        last_number, idle_since = 0, time.monotonic()
-        waiting_since = read_news_at = idle_since
-        while not self._stopped.wait(_TICK):
+        spoke_at = -math.inf
+        while self._error is None and not self._stopped.wait(_TICK):
             self._poll_checks()
+            self.stop_agreement.enforce_deadline()
             now = time.monotonic()
-            if watchdog.current.number != last_number:
-                last_number, idle_since, waiting_since = watchdog.current.number, now, now
-            elif watchdog.eager and not watchdog.is_in_call:
-                waiting_since = now
-            elif now - waiting_since >= LONG_WAIT:
-                self._compare_calls()
-            if now > idle_since and now - read_news_at >= _news_interval(now - idle_since):
-                read_news_at = now
-                self._follow_news()
-            self._warn_of_long_waits(now - idle_since)
-            if self._error is not None:
-                # A wait in fabric's own code raises the error. One inside torch cannot, so the process must end.
-                if not self._stopped.wait(2 * _TICK) and not self._error_was_raised:
-                    exit_hooks.die(self._error)
-                return
+            idle = now - self._log.began_at
+            if idle >= LONG_WAIT and now - spoke_at >= min(idle / 10, self._interval):
+                spoke_at = now
+                self._store.use(self._speak)
+                self._store.use(self._listen)
+                self._warn_if_overdue(idle)
+        # A wait in fabric's own code raises the error. One inside torch cannot, so the process must end.
+        if self._error is not None and not self._stopped.wait(2 * _TICK) and not self._error_was_raised:
+            exit_hooks.die(self._error)
 
     def _poll_checks(self) -> None:
         try:
-            self._watchdog.pending_checks.finish(wait=False)
+            self._state.pending_checks.finish(wait=False)
         except FabricError as error:
             self._error = error
         except RuntimeError:
             pass  # another rank has gone, which the main thread finds out for itself
 
-    def _compare_calls(self, wait_for_report: bool = False) -> None:
-        """Claim the calls that this rank may be stuck in, and take over the error if any rank has found a conflict."""
-
-        def compare() -> None:
-            calls = list(self._watchdog.recent.copy())
-            self._claims.publish(calls)
-            if self._error is None:
-                self._claims.claim(calls[-1:] if self._watchdog.eager else calls)
-                self._error = self._claims.conflict(wait_for_report) or self._error
-
-        with self._claims_lock:
-            self._use_store(compare)
-
-    def _follow_news(self) -> None:
-        if not self._has_store():  # so the rank that served it has finished
-            self.news.finished_at = self.news.finished_at or time.monotonic()
-        self._use_store(self._exchange_news)
-
-    def _exchange_news(self) -> None:
-        self._tell_if_abandoned()
-        if self._watchdog.current.name in AFTER_THE_USERS_CODE and self._is_first("finished"):
-            self.news.tell("finished")
-        if self._watchdog.background_call is not None:  # a later save or load only waits for this one
-            self.news.exchange_heartbeats(is_working=not _is_recent(self._background_waited_at))
-        elif self._watchdog.has_lifted_timeout:
-            self.news.exchange_heartbeats(is_working=not self._is_waiting())
-        self.news.read()
-
-    def _tell_if_abandoned(self) -> None:
-        if (abandoned := self._watchdog.abandoned) and self._is_first("abandoned"):
-            self.news.tell("abandoned", abandoned.reason)
-
-    def _whereabouts(self) -> Whereabouts:
-        return Whereabouts(self._watchdog.call_numbers(), self._is_waiting(), self._watchdog.stack())
-
-    def _is_waiting(self) -> bool:
-        return _is_recent(self._waited_at)
-
-    def _warn_of_long_waits(self, idle: float) -> None:
-        """Warn, once, where reaching the timeout cannot be an error or cannot be raised by fabric."""
-        watchdog = self._watchdog
-        call, finished_at = watchdog.current, self.news.finished_at
-        if call.name in AFTER_THE_USERS_CODE or watchdog.abandoned is not None:
+    def _speak(self, store: Store) -> None:
+        """Tell the other ranks where this one is."""
+        log, state = self._log, self._state
+        status.publish(store, self._rank, state)
+        if not status.is_recent(state.waited_at):  # inside torch it may have had a Ctrl-C, and cannot say so itself
+            self.stop_agreement.publish_position(store)
+        if log.abandoned is not None:
+            store.set("abandoned", log.abandoned[1])
             return
-        if finished_at is not None:
-            if time.monotonic() - finished_at > self._timeout and self._is_first("outlasts"):
-                logger.warning(reports.outlasts(self._rank, self._timeout, watchdog.stack()))
+        if log.current.name in AFTER_THE_USERS_CODE:
+            store.set("finished", "")
+        stuck_in = log.recent.copy() if not state.eager else [log.current] if log.is_in_call else []
+        for call in stuck_in:
+            if call.number > self._last_claimed:
+                self._last_claimed = call.number
+                logger.debug("rank %d is at call %d: %s %s", self._rank, call.number, call.name, show_site(*call.site))
+                if store.compare_set(f"call/{call.number}", "", call.name).decode() != call.name:
+                    store.compare_set("conflict", "", str(call.number))
+
+    def _listen(self, store: Store) -> None:
+        """Take in what the other ranks have said, and exchange heartbeats with them during a save or load."""
+        state = self._state
+        if self._error is None and store.check(["conflict"]):
+            self._error = self.verdicts().out_of_step(int(store.get("conflict")), self._size)
             return
-        if self._is_waiting():
-            return
-        if watchdog.has_lifted_timeout and idle > self._timeout and self._is_first(call.number):
-            where = show_site(*call.site)
-            logger.warning(reports.takes_long(self._rank, self._timeout, call.name, where, watchdog.stack()))
+        if store.check(["abandoned"]):
+            self.others_abandoned = store.get("abandoned").decode()
+        if store.check(["finished"]):
+            self._others_finished_at = min(self._others_finished_at, time.monotonic())
+        if state.background_call is not None or self._log.may_take_any_time:
+            # A later save or load only waits for the one in the background.
+            waited_at = state.waited_at if state.background_call is None else state.background_waited_at
+            if (heartbeats := store.add("heartbeats", int(not status.is_recent(waited_at)))) > self._heartbeats:
+                self._heartbeats, self._heartbeat_at = heartbeats, time.monotonic()
+
+    def _warn_if_overdue(self, idle: float) -> None:
+        """Warn, once for each call, where reaching the timeout is no error, or is none that fabric can raise."""
+        log, call = self._log, self._log.current
+        if self._store.has_gone:  # with the rank that served it
+            self._others_finished_at = min(self._others_finished_at, time.monotonic())
+        has_outlasted = time.monotonic() - self._others_finished_at > self._timeout
         # A device's backend ends the process when its own time is up, so the missing ranks are named just before.
-        if not watchdog.eager and idle > 0.9 * call.timeout and self._is_first(call.number):
-            threading.Thread(target=self._warn_of_missing, args=(call, idle), daemon=True).start()
+        limit = call.timeout if log.may_take_any_time else math.inf if self._state.eager else 0.9 * call.timeout
+        is_overdue = idle > limit and self._others_finished_at == math.inf
+        is_running = not (call.name in AFTER_THE_USERS_CODE or log.abandoned or status.is_recent(self._state.waited_at))
+        if (has_outlasted or is_overdue) and is_running and self._last_warned != (call.number, has_outlasted):
+            self._last_warned = call.number, has_outlasted
+            self.verdicts().warn_of_long_wait(self._size, self._timeout, has_outlasted)
 
-    def _warn_of_missing(self, call: Call, idle: float) -> None:
-        missing = self.find_missing("", call, self._watchdog.global_ranks, idle)
-        if missing is not None and missing.stacks and not missing.have_arrived:
-            logger.warning(reports.timed_out(self._rank, round(idle), call.name, show_site(*call.site), missing))
+    # What the rank's own threads call
 
-    def _is_first(self, event: object) -> bool:
-        """True the first time that it is called for an event."""
-        is_new = event not in self._seen
-        self._seen.add(event)
-        return is_new
+    def verdicts(self) -> "Verdicts":
+        """What reads the other ranks' records."""
+        from fabric._comm.verdicts import Verdicts
 
-    def _has_store(self) -> bool:
-        self._has_lost_store = self._has_lost_store or self._probe.has_gone()
-        return not self._has_lost_store
+        return Verdicts(self._store, self._rank, self._state, patience=self._interval + 2 * LONG_WAIT)
 
-    def _use_store(self, work: Callable[[], None]) -> None:
-        """Do some work on the store, unless that has gone with the rank that served it."""
-        if self._has_store():
-            try:
-                work()
-            except RuntimeError:
-                self._has_lost_store = True
+    def has_no_heartbeat(self, since: float, seconds: float) -> bool:
+        """Whether, in a wait that began at `since`, no rank has been seen to work for so many seconds."""
+        delay = 3 * self._interval  # more than it takes one rank to send a heartbeat and another to see it
+        return time.monotonic() - max(since, self._heartbeat_at) > seconds + delay and not self._stopped.is_set()
 
+    def raise_error(self) -> None:
+        """Raise if the ranks have been found to be out of step."""
+        if self._error is not None:
+            self._error_was_raised = True
+            raise self._error from None
 
-def _is_recent(moment: float) -> bool:
-    return time.monotonic() - moment < 2 * _TICK
+    def look_now(self) -> None:
+        """After a failure, do at once what the thread does. The store may be stuck too, so this has a time limit."""
+        self.verdicts().use_store(self._speak, self._listen)
 
+    def stop(self) -> None:
+        """End the thread. One that returned from torch while Python is exiting would abort the process."""
+        self.stop_agreement.close()
+        self._stopped.set()
+        self.thread.join(2 * LONG_WAIT + 1)
+        self._store.close()
 
-def _news_interval(idle: float) -> float:
-    """The longer a rank has made no call, the less often it looks for news."""
-    return min(idle / 10, _MAX_NEWS_INTERVAL)
+    def announce_exit(self, serves_store: bool) -> None:
+        """Claim the rank's last call. Raises if that shows the ranks to be out of step."""
+
+        def announce(store: Store) -> None:
+            self._speak(store)
+            self._listen(store)
+            store.add("exited", 1)
+            deadline = time.monotonic() + _LINGER
+            while serves_store and store.add("exited", 0) < self._size and time.monotonic() < deadline:
+                time.sleep(0.005)  # the others need the store to finish
+                self._listen(store)
+                if self._error is not None:
+                    deadline = min(deadline, time.monotonic() + 2 * _TICK)
+            if serves_store:  # the rank that has exited last may have found a conflict
+                self._listen(store)
+
+        self._store.use(announce)
+        self._store.close()
+        if not self._error_was_raised:
+            self.raise_error()

@@ -1,16 +1,13 @@
 """The errors for ranks that disagree or do not arrive. Each says where every rank is, and what to change."""
 
+import linecache
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from fabric._comm.news import Missing
+from fabric._comm.calls import BATCH_NORM, FINISHED, RETURN, Call
+from fabric._core.callsite import show_site
 from fabric.errors import MismatchError, OutOfStepError, RankFailedError, UsageError
 
-FINISHED = "finished"
-"""The name of the last call of every rank, which it makes as it exits."""
-RETURN = "return from launch()"
-"""The name of the call in which the ranks gather the shards of what their launched function has returned."""
-BATCH_NORM = "batch norm"
-"""The name of the call in which a batch-norm layer gathers the ranks' statistics."""
 UNKNOWN = "running"
 """Stands for the call of a rank that has not said where it is."""
 
@@ -18,17 +15,23 @@ _CHECKPOINT_CALLS = ("save", "checkpoint", "load", "load_raw", "resume", "save_p
 _STEP_CALLS = {"backward", "optimizer.step", "clip_gradients"}
 _BUFFER_BROADCAST = "buffer broadcast"
 _IF_UNEVEN = "If the ranks have unequal numbers of batches, fabric.in_step(loader) ends them together."
-_ONE_THREAD = (
-    "The ranks pair their calls by order, so two threads could get each other's results. Make all calls from one "
-    "thread, or give each thread a process group of its own, and pass that as `group`."
-)
 _NO_ANSWER = "did not answer. It is stopped, has gone, or is in native code that holds Python's global lock."
 _MAX_STACKS = 4
+_OUTER_FRAMES, _INNER_FRAMES = 4, 8
 _BATCH_NORM_ADVICE = (
     "In training mode, batch norm uses the samples of all ranks, so every rank must run the same layers. Call "
     "model.eval() before a forward on one rank, or pass sync_batchnorm=False to fabric.setup()."
 )
 _SAME_STEPS = "Every rank must take the same number of steps; fabric.in_step(loader) ends them together."
+
+
+class Missing(NamedTuple):
+    """The ranks that a call has waited for in vain."""
+
+    stacks: list[tuple[int, list[str] | None]]
+    """Each rank and its stack, which is None if it has not answered."""
+    have_arrived: bool = False
+    """Whether they have all begun the call, and are stuck inside it."""
 
 
 def out_of_step(calls: Sequence[Sequence[str]], ranks: Sequence[int] | None = None) -> OutOfStepError:
@@ -113,7 +116,11 @@ def different_threads(name: str, sites: Sequence[str], threads: Sequence[str], r
     lines = [f"the ranks call {name} from different threads."]
     for rank, site, thread in zip(ranks, sites, threads, strict=True):
         lines.append(f"  rank {rank} ({site}): {thread or 'the main thread'}")
-    return UsageError("\n".join([*lines, f"{_ONE_THREAD} That thread needs the same name on all ranks."]))
+    lines.append(
+        "The ranks pair their calls by order, so two threads could get each other's results. Make all calls from one "
+        "thread that has the same name on all ranks, or give each thread a process group, and pass that as `group`."
+    )
+    return UsageError("\n".join(lines))
 
 
 def different_rounds(name: str, sites: Sequence[str], rounds: Sequence[int], ranks: Sequence[int]) -> OutOfStepError:
@@ -124,29 +131,7 @@ def different_rounds(name: str, sites: Sequence[str], rounds: Sequence[int], ran
     return OutOfStepError("\n".join([*lines, f"An exception has ended an earlier {name} on some ranks only."]))
 
 
-def calls_overlap(rank: int, name: str, other_name: str) -> str:
-    """Why a rank stops making calls, once two of its threads have made one each at the same time."""
-    return f"one thread of rank {rank} has called {name} while another thread was in {other_name}.\n{_ONE_THREAD}"
-
-
-def abandoned(rank: int, name: str, site: str, error: BaseException) -> str:
-    """Why a rank stops making calls, once an exception has ended one half-way."""
-    cause = f"{type(error).__name__}: {error}".strip(": ").splitlines()[0]
-    return (
-        f"rank {rank} has left {_at(name, site)} half-way, so the ranks can no longer communicate ({cause})\n"
-        "Start the job again, and resume from its last checkpoint."
-    )
-
-
-def reentered() -> UsageError:
-    """The error for a call from a signal handler, which Python runs in the middle of whatever is under way."""
-    return UsageError(
-        "This call was made while the rank was waiting in another, from a signal handler or a second thread. "
-        "Let a handler only set a flag, or use fabric.should_stop()."
-    )
-
-
-def timed_out(rank: int, seconds: float, name: str, site: str, missing: Missing | None) -> RankFailedError:
+def timed_out(rank: int, seconds: float, call: Call, missing: Missing | None) -> RankFailedError:
     """The error for a wait that has reached the strategy's timeout. `missing` is None if the store does not answer."""
     if missing is None:
         who = "another rank. The job's store, usually served by rank 0, does not answer either"
@@ -155,7 +140,7 @@ def timed_out(rank: int, seconds: float, name: str, site: str, missing: Missing 
     else:
         which = "got there but did not finish" if missing.have_arrived else "did not get there"
         who = f"rank(s) {[rank for rank, _ in missing.stacks]}, which {which}"
-    lines = [f"rank {rank} has waited {seconds:g} s in {_at(name, site)} for {who}."]
+    lines = [f"rank {rank} has waited {seconds:g} s in {_at(call)} for {who}."]
     lines += _stacks(missing.stacks if missing else [])
     lines.append("If it is only slow, raise the strategy's `timeout`, or put long work under fabric.rank_zero_first().")
     return RankFailedError("\n".join(lines))
@@ -167,14 +152,25 @@ def outlasts(rank: int, seconds: float, stack: list[str]) -> str:
     return "\n".join([headline, *_stacks([(rank, stack)])])
 
 
-def takes_long(rank: int, seconds: float, name: str, site: str, stack: list[str]) -> str:
+def takes_long(rank: int, call: Call, stack: list[str]) -> str:
     """The warning for a rank whose part of a save or load takes longer than the timeout."""
-    headline = f"rank {rank} has been in {_at(name, site)} for {seconds:g} s. Reading and writing have no time limit."
+    headline = f"rank {rank} has been in {_at(call)} for {call.timeout:g} s. Reading and writing have no time limit."
     return "\n".join([headline, *_stacks([(rank, stack)])])
 
 
-def _at(name: str, site: str) -> str:
-    return f"{name} at {site}" if site else name
+def show_stack(frames: Sequence[tuple[str, int, str]]) -> list[str]:
+    """A line for each frame. Of a long stack, only the ends."""
+    lines = [
+        f"{show_site(file, line)} in {function}: {linecache.getline(file, line).strip()}".rstrip(": ")
+        for file, line, function in frames
+    ]
+    if len(lines) > _OUTER_FRAMES + _INNER_FRAMES:
+        return [*lines[:_OUTER_FRAMES], "...", *lines[-_INNER_FRAMES:]]
+    return lines
+
+
+def _at(call: Call) -> str:
+    return f"{call.name} at {show_site(*call.site)}" if call.site[0] else call.name
 
 
 def _stacks(stacks: Sequence[tuple[int, list[str] | None]]) -> list[str]:

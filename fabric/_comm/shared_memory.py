@@ -8,7 +8,7 @@ CPUs that need it. The file has no name, so nothing is left behind after a kill.
 
 import ctypes
 import fcntl
-import json
+import itertools
 import mmap
 import os
 import struct
@@ -23,9 +23,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from typing_extensions import override
 
-from fabric._comm import reports
-from fabric._comm.transport import Transport, indivisible
-from fabric._core.callsite import show_site
+from fabric._comm.transport import Channel, Transport, indivisible
 from fabric._core.flat import as_bytes
 from fabric._launch.cores import usable_cores
 from fabric.errors import RankFailedError
@@ -81,7 +79,7 @@ def connect(fallback: Transport) -> "SharedMemory | None":
             address = f"{os.fstat(file.fileno()).st_ino} /proc/{os.getpid()}/fd/{file.fileno()}"
         except OSError as error:
             problem = f"{_FOLDER}: {error.strerror}"
-    address = fallback.exchange(address.encode())[0].decode()
+    address = fallback.channel.exchange(address.encode())[0].decode()
 
     memory = None
     if address and not problem:
@@ -89,26 +87,25 @@ def connect(fallback: Transport) -> "SharedMemory | None":
         try:
             if os.stat(path).st_ino != int(inode):  # in another container, that path is some other file
                 raise FileNotFoundError(path)
-            memory = SharedMemory(file or open(path, "r+b"), fallback)  # noqa: SIM115
+            memory = SharedMemory(file or open(path, "r+b"), fallback.channel)  # noqa: SIM115
         except OSError:
             problem = "the ranks cannot open each other's memory"
-    for reason in fallback.exchange(problem.encode()):
+    for reason in fallback.channel.exchange(problem.encode()):
         if reason:
             fallback.name += f" (no shared memory: {reason.decode()})"
             return None
     return memory
 
 
-class SharedMemory:
+class SharedMemory(Channel):
     """The mapped file: this round's slots, and the barrier that ends the writing of them."""
 
-    def __init__(self, file: IO[bytes], fallback: Transport) -> None:
+    def __init__(self, file: IO[bytes], fallback: Channel) -> None:
+        rank, size = fallback.rank, fallback.size
+        super().__init__(rank, size, fallback.watchdog)
         self._file, self._fallback = file, fallback
-        self.watchdog, self.is_busy = fallback.watchdog, False
-        self._rank = rank = fallback.rank
-        size = fallback.size
         layout = _layout(size)
-        self.buffer = mmap.mmap(file.fileno(), layout.end)
+        self._buffer = mmap.mmap(file.fileno(), layout.end)
         self._turn = 0
         """Which of its two slots each rank writes next."""
         self._headers = [[layout.headers + (turn * size + r) * _CACHE_LINE for r in range(size)] for turn in (0, 1)]
@@ -118,7 +115,7 @@ class SharedMemory:
         self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
 
         self._libc = ctypes.CDLL(None)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
         stages = _barrier_stages(size)
 
         def semaphore(owner: int, stage: int) -> ctypes.c_void_p:
@@ -132,28 +129,39 @@ class SharedMemory:
             self._stages.append((semaphore(above, stage), semaphore(rank, stage), below))
         fcntl.lockf(file, fcntl.LOCK_EX, 1, rank)  # the system releases this lock when the process dies
 
-    def slot_offsets(self) -> list[int]:
-        """Where each rank's slot for the coming round begins in `buffer`."""
-        self._check_may_write()
-        return self._slots[self._turn]
+    @override
+    def exchange(self, message: bytes) -> list[bytes]:
+        rounds = []
+        for done in itertools.count(0, _SLOT_BYTES):
+            self.raise_unless_free()  # until this rank has passed the latest barrier, the others may read its slot
+            offsets, chunk = self._slots[self._turn], message[done : done + _SLOT_BYTES]
+            self._buffer[offsets[self.rank] : offsets[self.rank] + len(chunk)] = chunk
+            lengths = self.barrier(b"exchange", len(message))
+            ends = [max(0, min(_SLOT_BYTES, length - done)) for length in lengths]
+            rounds.append([self._buffer[at : at + end] for at, end in zip(offsets, ends, strict=True)])
+            if done + _SLOT_BYTES >= max(lengths):
+                break
+        return [b"".join(chunks) for chunks in zip(*rounds, strict=True)]
 
-    def _check_may_write(self) -> None:
-        """Until this rank has passed the latest barrier, the others may be reading the slot that it writes next."""
-        self.watchdog.raise_if_abandoned()
-        if self.is_busy:
-            raise reports.reentered()
+    @override
+    def gather(self, message: bytes) -> list[bytes]:
+        return self._fallback.gather(message)  # here every rank would hold all the messages
+
+    @override
+    def background(self) -> Channel:
+        return self._fallback.background()
 
     def slots_like(self, chunk: Tensor) -> list[Tensor]:
         """Each rank's slot for the coming round, as a tensor with the dtype and length of `chunk`."""
-        self._check_may_write()
+        self.raise_unless_free()
         key = (self._turn, chunk.dtype, chunk.numel())
         if key not in self._views:
             if len(self._views) > 256:
                 self._views.clear()
             with torch.inference_mode(False):  # they are kept, and an inference tensor cannot be written later
                 self._views[key] = [
-                    torch.frombuffer(self.buffer, dtype=chunk.dtype, count=chunk.numel(), offset=offset)
-                    for offset in self.slot_offsets()
+                    torch.frombuffer(self._buffer, dtype=chunk.dtype, count=chunk.numel(), offset=offset)
+                    for offset in self._slots[self._turn]
                 ]
         return self._views[key]
 
@@ -161,17 +169,18 @@ class SharedMemory:
     def barrier(self, operation: bytes, length: int) -> tuple[int, ...]:
         """Wait until all ranks have written their slots for the same operation, and return each rank's `length`."""
         headers = self._headers[self._turn]
-        _HEADER.pack_into(self.buffer, headers[self._rank], operation, length, self.watchdog.next_round())
+        _HEADER.pack_into(self._buffer, headers[self.rank], operation, length, self.watchdog.log.next_round())
         self._turn ^= 1
         for theirs, own, peer in self._stages:
             self._libc.sem_post(theirs)
             if self._libc.sem_trywait(own) != 0:
                 self._wait(own, peer)
-        operations, lengths, rounds = zip(*[_HEADER.unpack_from(self.buffer, at) for at in headers], strict=True)
-        if len(set(operations)) > 1:
-            raise self._disagreement(operation, length)
-        if operation != b"exchange" and len({*zip(lengths, rounds, strict=True)}) > 1:  # a message has its own check
-            raise self._disagreement(operation, length)
+        operations, lengths, rounds = zip(*[_HEADER.unpack_from(self._buffer, at) for at in headers], strict=True)
+        # Messages may differ in length, and have a check of their own.
+        if len(set(operations)) > 1 or (operation != b"exchange" and len({*zip(lengths, rounds, strict=True)}) > 1):
+            from fabric._comm import failed_checks
+
+            raise failed_checks.error_for_operations(self._fallback, f"{operation.decode()} of {length} bytes")
         return lengths
 
     def _wait(self, semaphore: ctypes.c_void_p, peer: int) -> None:
@@ -185,7 +194,7 @@ class SharedMemory:
                 continue
             if self._libc.sem_trywait(semaphore) == 0:  # it signalled just before it ended
                 return
-            raise RankFailedError(f"rank {peer} has gone while rank {self._rank} was waiting for it.")
+            raise RankFailedError(f"rank {peer} has gone while rank {self.rank} was waiting for it.")
 
     def _is_alive(self, rank: int) -> bool:
         try:
@@ -194,59 +203,23 @@ class SharedMemory:
             return True  # it still holds its lock
         return False
 
-    def _disagreement(self, operation: bytes, length: int) -> Exception:
-        """The error for ranks that have all just seen that their operations or lengths differ."""
-        call = self.watchdog.current
-        own = [call.name, show_site(*call.site), f"{operation.decode()} of {length} bytes"]
-        everyone = [json.loads(data) for data in self._fallback.exchange(json.dumps(own).encode())]
-        names, sites, operations = zip(*everyone, strict=True)
-        if len(set(names)) > 1:
-            return reports.out_of_step(list(zip(names, sites, strict=True)))
-        return reports.out_of_step_within(names[0], sites, operations)
-
 
 class SharedMemoryTransport(Transport):
     """Reduces in rank order, so every rank gets the same bits, however the values are divided into buckets.
 
-    Sparse tensors, subgroups and background threads go through `fallback`.
+    Sparse tensors and subgroups go through `fallback`.
     """
 
     name = "shared memory"
 
     def __init__(self, memory: SharedMemory, fallback: Transport) -> None:
-        self.rank, self.size = fallback.rank, fallback.size
-        self.watchdog, self.backend = fallback.watchdog, fallback.backend
-        self._memory, self._fallback = memory, fallback
+        super().__init__(memory)
+        self.backend, self._memory, self._fallback = fallback.backend, memory, fallback
 
     @property
     @override
     def process_group(self) -> ProcessGroup | None:
         return self._fallback.process_group
-
-    @override
-    def exchange(self, message: bytes) -> list[bytes]:
-        memory = self._memory
-        messages = [bytearray() for _ in range(self.size)]
-        done = 0
-        while True:
-            offsets = memory.slot_offsets()
-            chunk = message[done : done + _SLOT_BYTES]
-            memory.buffer[offsets[self.rank] : offsets[self.rank] + len(chunk)] = chunk
-            lengths = memory.barrier(b"exchange", len(message))
-            for received, offset, length in zip(messages, offsets, lengths, strict=True):
-                chunk_length = max(0, min(_SLOT_BYTES, length - done))
-                received += memory.buffer[offset : offset + chunk_length]
-            done += _SLOT_BYTES
-            if done >= max(lengths):
-                return [bytes(received) for received in messages]
-
-    @override
-    def gather_bytes(self, message: bytes) -> list[bytes]:
-        return self._fallback.gather_bytes(message)
-
-    @override
-    def scatter_bytes(self, messages: list[bytes]) -> bytes:
-        return self._fallback.scatter_bytes(messages)
 
     @override
     def all_reduce(self, tensor: Tensor, op: str, divisor: int = 1) -> None:
@@ -296,10 +269,6 @@ class SharedMemoryTransport(Transport):
             self._memory.barrier(b"broadcast", tensor.nbytes)
             if self.rank != src:
                 chunk.copy_(slot)
-
-    @override
-    def background_channel(self) -> Transport:
-        return self._fallback.background_channel()
 
     @override
     def subgroup(self, group: Any, timeout: float) -> Transport:

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
 from fabric._comm.messages import Messages
-from fabric._comm.transport import ReadMessages, Transport
+from fabric._comm.transport import Transport
 from fabric._comm.watchdog import CollectiveWatchdog
 from fabric._launch import network
 from fabric._launch.cluster import LOOPBACK, Cluster, claim_rank
@@ -35,11 +35,11 @@ def join(cluster: Cluster, accelerator: XLAAccelerator, device: torch.device, ti
     watchdog = CollectiveWatchdog(
         store.clone(),  # type: ignore[attr-defined]
         ranks.global_rank,
-        ranks.world_size,
+        range(ranks.world_size),
         timeout.total_seconds(),
-        eager=False,
         serves_store=serves_store,
     )
+    watchdog.state.eager = False
     messages = Messages(dist.PrefixStore("messages", store), ranks.global_rank, ranks.world_size, watchdog)
     claim_rank()
     return Communicator(XLATransport(accelerator, device, messages), device, timeout)
@@ -51,40 +51,11 @@ class XLATransport(Transport):
     name = "XLA"
 
     def __init__(self, accelerator: XLAAccelerator, device: torch.device, messages: Messages) -> None:
-        self.rank, self.size, self.watchdog = messages.rank, messages.size, messages.watchdog
-        self._accelerator, self._device, self._messages = accelerator, device, messages
+        super().__init__(messages)
+        self._accelerator, self._device = accelerator, device
         self._own_row = (torch.arange(self.size) == self.rank).to(device)
         self._recorded_at = -1
         """How many graphs had been cut when the latest collective was recorded."""
-
-    @override
-    def exchange(self, message: bytes) -> list[bytes]:
-        self.flush_graph()  # another rank may be waiting for this one's device
-        return self._messages.exchange(message)
-
-    @override
-    def compare(self, message: bytes, key: bytes) -> list[bytes]:
-        self.flush_graph()
-        return self._messages.compare(message, key)
-
-    @override
-    def post(self, message: bytes, key: bytes) -> ReadMessages:
-        return self._messages.post(message, key)
-
-    @override
-    def gather_bytes(self, message: bytes) -> list[bytes]:
-        self.flush_graph()
-        return self._messages.gather(message)
-
-    @override
-    def scatter_bytes(self, messages: list[bytes]) -> bytes:
-        self.flush_graph()
-        return self._messages.scatter(messages)
-
-    @override
-    def broadcast_bytes(self, buffer: Tensor, src: int) -> None:
-        self.flush_graph()
-        self._messages.broadcast(buffer, src)
 
     @override
     def flush_graph(self) -> None:
@@ -121,7 +92,3 @@ class XLATransport(Transport):
         if self.watchdog.current.name not in _WITHIN_A_STEP:
             self.flush_graph()
         return result.view(tensor.shape).to(tensor.dtype)
-
-    @override
-    def background_channel(self) -> Transport:
-        return XLATransport(self._accelerator, self._device, self._messages.background())

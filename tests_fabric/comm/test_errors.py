@@ -44,7 +44,8 @@ def test_the_advice_fits_the_calls(names, advice):
 def test_a_conflict_that_is_found_at_exit_is_raised():
     """On a device a rank with one step too many is not held up by it, and gets as far as its exit."""
     store = dist.HashStore()
-    short, long = (CollectiveWatchdog(store, rank, 2, eager=False) for rank in range(2))
+    short, long = (CollectiveWatchdog(store, rank, range(2)) for rank in range(2))
+    short.state.eager = long.state.eager = False
     for watchdog, steps in ((short, 2), (long, 3)):
         for _ in range(steps):
             with watchdog.call("backward"):
@@ -58,7 +59,7 @@ def test_a_conflict_that_is_found_at_exit_is_raised():
 def test_a_collective_that_is_only_queued_is_found_when_its_rank_exits(extra, monkeypatch):
     def scenario(fabric):
         comm = fabric.strategy.comm
-        comm.device, comm.watchdog.eager = torch.device("meta"), False  # from here on nothing waits, as with NCCL
+        comm.device, comm.watchdog.state.eager = torch.device("meta"), False  # from here on nothing waits, as with NCCL
         if fabric.global_rank == extra:
             time.sleep(0.5)  # by then the other has gone, unless it serves the store
             with comm.call("all_reduce"):

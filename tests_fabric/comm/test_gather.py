@@ -1,6 +1,7 @@
 """`gather` in training and in a score: as `torch.cat` in one process, with each sample once."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -100,6 +101,20 @@ def test_the_rows_of_a_batch_of_repeats_are_left_out(fabric):
         assert fabric.gather(ids).tolist() == [0, 1]
     optimizer.step()
     assert_close(weights(model), stepped(plain, contrastive_loss(plain(queries), plain(documents))))
+
+
+@on_ranks(["ddp2"])
+def test_plain_records_run_no_python_code_each(fabric):
+    def python_calls(count):
+        records, events = [{"id": index, "text": "a"} for index in range(count)], []
+        sys.setprofile(lambda _, event, __: events.append(event))
+        gathered = fabric.gather(records)
+        sys.setprofile(None)
+        assert gathered == 2 * records
+        return events.count("call")
+
+    python_calls(1)
+    assert python_calls(10_000) < 2000
 
 
 def _count(fabric):

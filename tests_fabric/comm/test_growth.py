@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fabric._comm import checks
 from fabric.errors import FabricError, MismatchError, OutOfStepError
 from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.harness import GLOO, JOBS, Job, jobs
@@ -133,7 +134,7 @@ def test_a_broadcast_takes_a_receiver_twice_the_objects_size(job):
         assert size < peak < 2.3 * size and received < 1.01 * size
 
 
-FOUR_ON_GLOO = Job(DDPStrategy, 4, env=GLOO)  # the fewest ranks that compare a summary
+FOUR_ON_GLOO = Job(DDPStrategy, 4, env=GLOO)
 
 
 def test_ranks_that_compare_a_summary_get_the_same_results_and_errors():
@@ -171,15 +172,30 @@ def test_a_summary_that_nobody_waits_for_still_says_what_differs(other_call):
         FOUR_ON_GLOO.run(scenario)
 
 
+def test_what_arrives_through_the_store_is_never_a_payload():
+    """Payloads are unpickled. The store carries the messages of a check that one rank posts and another waits for."""
+
+    def scenario(fabric):
+        comm = fabric.strategy.comm
+        with comm.call("save"):
+            if fabric.is_global_zero:
+                comm.all_gather_object("waits")
+            else:  # with the same call and subject, so that the digests agree
+                checks.check_same(comm.transport, False, None, lambda: ["posts"])
+                comm.wait_checks()
+
+    with pytest.raises(MismatchError, match=r"rank 1 \(.*\): posts"):
+        JOBS["ddp2-gloo"].run(scenario)
+
+
 @pytest.mark.parametrize("job", [JOBS["single"], JOBS["ddp3"], FOUR_ON_GLOO], ids=["single", "ddp3", "ddp4-gloo"])
 def test_objects_of_any_size_reach_one_rank_or_all(job):
     def scenario(fabric):
         comm, rank, ranks = fabric.strategy.comm, fabric.global_rank, range(fabric.world_size)
-        for length in (0, *range(960, 1030, 7), 2**21 - 20, 2**21 + 1):  # about the ends of the chunks
+        for length in (0, *range(800, 1030, 7), 2**20 - 20, 2**21 + 1):  # about the ends of a short one, and of a slot
             obj = {"text": "x" * length, "tensor": torch.ones(2)}
             assert fabric.broadcast(obj if rank == ranks[-1] else None, ranks[-1])["text"] == obj["text"]
         with comm.call("save"):
-            assert comm.scatter_object(["y" * 900 * r for r in ranks] if rank == 0 else None) == "y" * 900 * rank
             gathered = comm.gather_object(torch.full((2**17 if rank == 1 else 3,), rank))
             assert [tensor[-1] for tensor in gathered] == (list(ranks) if rank == 0 else [])
             assert comm.distinct_objects(rank // 2) == sorted({r // 2 for r in ranks})

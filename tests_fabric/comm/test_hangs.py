@@ -13,7 +13,7 @@ import torch
 from fabric import Fabric
 from fabric._checkpoint import folder as sharded_folder
 from fabric._comm import reports
-from fabric._comm.news import Missing
+from fabric._comm.calls import Call
 from fabric.errors import RankFailedError
 from fabric.strategies import DDPStrategy, FSDPStrategy
 from tests_fabric.helpers.harness import GLOO, Job
@@ -80,7 +80,7 @@ def test_a_rank_that_cannot_answer_ends_the_wait_too(rank, says):
     ],
     ids=["another rank", "rank 0"],
 )
-def test_a_rank_that_is_stopped_in_the_middle_of_a_save_ends_the_wait(rank, env, says, tmp_path, monkeypatch):
+def test_a_rank_that_is_stopped_in_the_middle_of_a_save_ends_the_wait(rank, env, says, tmp_path):
     def scenario(fabric):
         def keep(name, value):
             if fabric.global_rank == rank:
@@ -89,7 +89,6 @@ def test_a_rank_that_is_stopped_in_the_middle_of_a_save_ends_the_wait(rank, env,
 
         fabric.save(tmp_path / "last", {"values": {"a": 1}}, filter={"values": keep})
 
-    monkeypatch.setattr("fabric._comm.monitor._HEARTBEAT_DELAY", 0)
     with pytest.raises(RankFailedError, match=f"waited 3 s in save .*{says}"):
         Job(partial(DDPStrategy, timeout=TIMEOUT), 2, env=env).run(scenario)
 
@@ -110,7 +109,6 @@ def test_a_rank_that_is_stopped_in_a_background_save_ends_the_wait(then, tmp_pat
         elif then == "next save":
             fabric.save(tmp_path / "last", {"a": 2})
 
-    monkeypatch.setattr("fabric._comm.monitor._HEARTBEAT_DELAY", 0)
     with pytest.raises(RankFailedError, match=r"waited 3 s in save .*\[1\], which got there but did not finish"):
         Job(partial(FSDPStrategy, timeout=TIMEOUT), 3).run(scenario)
 
@@ -132,11 +130,10 @@ def test_a_slow_background_save_outlasts_the_timeout(goes_on, tmp_path, monkeypa
         assert fabric.load(tmp_path / "last") == {"a": 1}
 
     monkeypatch.setattr(sharded_folder, "_write_shards", write_slowly)
-    monkeypatch.setattr("fabric._comm.monitor._HEARTBEAT_DELAY", 0)
     Job(partial(FSDPStrategy, timeout=TIMEOUT), 2).run(scenario)
 
 
-def test_a_slow_save_and_a_rank_that_outlasts_the_others_get_a_warning_each_and_finish(tmp_path, capfd, monkeypatch):
+def test_a_slow_save_and_a_rank_that_outlasts_the_others_get_a_warning_each_and_finish(tmp_path, capfd):
     class SlowToSave:
         def __init__(self, seconds):
             self.seconds = seconds
@@ -149,11 +146,10 @@ def test_a_slow_save_and_a_rank_that_outlasts_the_others_get_a_warning_each_and_
             pass
 
     def scenario(fabric):
-        fabric.save(tmp_path / "last", {"slow": SlowToSave(4.5 * fabric.global_rank)})
-        stuck_upload(5.5 * fabric.global_rank)
+        fabric.save(tmp_path / "last", {"slow": SlowToSave(5.5 * fabric.global_rank)})  # only through heartbeats
+        stuck_upload(6.5 * fabric.global_rank)
         (tmp_path / f"done{fabric.global_rank}").touch()
 
-    monkeypatch.setattr("fabric._comm.monitor._HEARTBEAT_DELAY", 0)  # so the save lasts only through heartbeats
     Fabric(accelerator="cpu", devices=2, strategy=DDPStrategy(start_method="fork", timeout=TIMEOUT)).launch(scenario)
     assert {path.name for path in tmp_path.iterdir()} == {"last", "done0", "done1"}
     output = capfd.readouterr().err
@@ -182,7 +178,7 @@ def test_a_restart_answers_a_hang(place):
 
 def test_ranks_with_one_stack_are_shown_together_and_the_odd_one_first():
     stacks = [(rank, ["a.py:1 in f"]) for rank in range(1, 4)] + [(4, ["b.py:2 in g"])]
-    lines = str(reports.timed_out(0, 3, "save", "a.py:9", Missing(stacks))).splitlines()
+    lines = str(reports.timed_out(0, 3, Call(1, "save", ("a.py", 9), 3), reports.Missing(stacks))).splitlines()
     assert lines[1:-1] == [
         "  rank 4 is at:",
         "    b.py:2 in g",

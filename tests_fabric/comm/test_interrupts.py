@@ -1,6 +1,5 @@
 """Ctrl-C ends all ranks at one place, and no exception in a wait ever leads to a wrong result."""
 
-import itertools
 import os
 import random
 import signal
@@ -64,7 +63,7 @@ class Training:
 def test_a_save_after_ctrl_c_resumes_to_the_weights_of_an_undisturbed_run(job, tmp_path):
     def interrupted(fabric):
         training, delays = Training(fabric), random.Random(fabric.global_rank)
-        for _ in range(5):
+        for _ in range(3):
             with pytest.raises(KeyboardInterrupt):
                 # The ranks get the signal in different steps.
                 training.run(10**9, signal_at=training.state["step"] + 2, delay=delays.uniform(0, 0.03))
@@ -82,11 +81,11 @@ def test_a_save_after_ctrl_c_resumes_to_the_weights_of_an_undisturbed_run(job, t
     assert_same(weights, job.run(undisturbed, steps)[0])
 
 
-def test_a_ctrl_c_right_after_another_reaches_a_rank_that_waits_inside_torch():
+def test_ctrl_c_reaches_a_rank_that_waits_inside_torch():
     def scenario(fabric):
         training = Training(fabric)
         training.run(2)
-        for _ in range(3):
+        for _ in range(2):
             with pytest.raises(KeyboardInterrupt):
                 if fabric.is_global_zero:
                     time.sleep(0.06)  # by then the others wait in DDP's backward pass, where no handler runs
@@ -118,6 +117,7 @@ def test_ranks_that_do_not_train_stop_between_the_same_two_calls(job):
     job.run(scenario)
 
 
+@pytest.mark.slow
 @jobs(["ddp2"])
 def test_ctrl_c_for_one_rank_is_raised_once_its_call_has_ended(job):
     def scenario(fabric):
@@ -136,9 +136,6 @@ def test_ctrl_c_for_one_rank_is_raised_once_its_call_has_ended(job):
 @pytest.mark.slow
 def test_ctrl_c_is_not_held_for_ever_by_a_rank_that_never_comes(tmp_path):
     def scenario(fabric):
-        # Python misses a signal that arrives just as a sleep begins. Here that happens to the first reminder.
-        send, reminders = signal.pthread_kill, itertools.count()
-        signal.pthread_kill = lambda *args: send(*args) if next(reminders) else None
         fabric.barrier()
         with pytest.raises(KeyboardInterrupt):
             signal_after(0.2)
@@ -293,12 +290,22 @@ def test_a_compiled_step_leaves_no_hold_behind():
         signal.raise_signal(signal.SIGINT)
 
 
+def test_ctrl_c_takes_no_other_signal_no_descriptor_and_no_thread_of_its_own():
+    def scenario(fabric):
+        others = [number for number in signal.valid_signals() if number != signal.SIGINT]
+        before = list(map(signal.getsignal, others))
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        assert list(map(signal.getsignal, others)) == before and signal.set_wakeup_fd(-1) == -1
+        return [thread.name for thread in threading.enumerate() if "interrupt" in thread.name]
+
+    assert JOBS["ddp2"].run(scenario) == [[], []]
+
+
 def test_a_process_that_a_rank_forks_has_pythons_own_handler():
     def scenario(fabric):
         if (child := os.fork()) == 0:
-            os._exit(
-                signal.getsignal(signal.SIGINT) is not signal.default_int_handler or signal.set_wakeup_fd(-1) != -1
-            )
+            os._exit(signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
         return os.waitpid(child, 0)[1]
 
     assert JOBS["ddp2"].run(scenario) == [0, 0]

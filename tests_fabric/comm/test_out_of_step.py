@@ -114,7 +114,7 @@ def test_a_first_rank_that_returned_long_ago_is_still_named(job, monkeypatch):
             time.sleep(2)
             fabric.barrier()
 
-    monkeypatch.setattr("fabric._comm.claims._LINGER", 0)  # so its store has gone by then
+    monkeypatch.setattr("fabric._comm.monitor._LINGER", 0)  # so its store has gone by then
     with pytest.raises(RuntimeError) as caught:
         _WithoutGather(job.strategy, job.ranks, env=job.env).run(scenario)
     told = f"{caught.value} {caught.value.__cause__}"
@@ -215,7 +215,7 @@ def test_rank_zero_first_outlasts_the_timeout_that_ends_any_other_wait(env, tmp_
 
 def test_nothing_is_sent_while_all_is_well_and_little_when_a_rank_waits():
     store = dist.HashStore()
-    watch = CollectiveWatchdog(store, 0, 1000)
+    watch = CollectiveWatchdog(store, 0, range(1000))
     try:
         start = time.monotonic()
         while time.monotonic() - start < 2.5:
@@ -227,7 +227,7 @@ def test_nothing_is_sent_while_all_is_well_and_little_when_a_rank_waits():
             while not store.num_keys():
                 time.sleep(0.1)
             time.sleep(1)
-        assert store.num_keys() == 2
+        assert store.num_keys() == 3  # its record, its claim and its position
     finally:
         watch.stop()
 
@@ -235,8 +235,9 @@ def test_nothing_is_sent_while_all_is_well_and_little_when_a_rank_waits():
 def test_ranks_whose_calls_return_before_the_device_makes_them_are_compared_afterwards(monkeypatch):
     verdicts, store = [], dist.HashStore()
     monkeypatch.setattr("fabric._core.exit_hooks.die", verdicts.append)
-    watches = [CollectiveWatchdog(store, rank, 2, eager=False) for rank in range(2)]
+    watches = [CollectiveWatchdog(store, rank, range(2)) for rank in range(2)]
     for watch, names in zip(watches, [("backward", "all_reduce", "backward"), ("backward", "backward")], strict=True):
+        watch.state.eager = False
         for name in names:
             with watch.call(name):
                 pass
