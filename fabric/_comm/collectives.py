@@ -185,7 +185,7 @@ def _reduce(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str, 
 
 
 def _fits_inline(transport: Transport, flats: list[Tensor]) -> bool:
-    """Inline, each rank receives every rank's values. Over gloo that pays only for a dtype that it lacks."""
+    """Inline, each rank receives every rank's values. Between many ranks that pays only where gloo lacks a dtype."""
     if sum(flat.nbytes for flat in flats) > _INLINE_BYTES:
         return False
     return transport.channel.exchanges_cheaply or any(flat.dtype not in _USUAL_DTYPES for flat in flats)

@@ -4,15 +4,12 @@ The ranks first exchange an outline of their values, which is everything but the
 all of them work out the same collectives, in forward and in backward, whatever their own part is.
 """
 
-import io
-import pickle
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from fabric._comm.collectives import all_gather_object
 from fabric._comm.gradients import AllGather, Collective
@@ -20,7 +17,7 @@ from fabric._comm.merge import merge
 from fabric._comm.transport import Transport
 from fabric._core import tree
 from fabric._core.batch_share import BatchShare
-from fabric._core.packing import pack, unpack
+from fabric._core.packing import TensorPickler, pack, unpack
 from fabric._core.shards import full_tensor, is_sharded
 from fabric.errors import ConfigError, MismatchError
 
@@ -111,28 +108,12 @@ def _prepared(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)  # or it would be pickled
 
 
-class _HasTensor(Exception):
-    """Ends a `_PlainPickler`."""
-
-
-class _PlainPickler(pickle.Pickler):
-    """Pickles data that holds no tensor. Python runs for none of its dicts, lists, strings and numbers."""
-
-    @override
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Tensor):
-            raise _HasTensor
-        return NotImplemented
-
-
 def _pack(data: Any) -> tuple[bytes, list[Tensor]]:
-    """`pack` of the prepared data. That visits every object, which for many plain records is ten times the work."""
-    file = io.BytesIO()
-    try:
-        _PlainPickler(file).dump(data)
-    except _HasTensor:
-        return pack(tree.map_tensors(_prepared, data), detach=not torch.is_grad_enabled())
-    return file.getvalue(), []
+    """`pack` of the prepared data. Preparing visits every object, which for many plain records is most of the work."""
+    plain = TensorPickler(data)
+    if not plain.tensors:
+        return plain.skeleton, []
+    return pack(tree.map_tensors(_prepared, data), detach=not torch.is_grad_enabled())
 
 
 def _kind(tensor: Tensor) -> _Kind:

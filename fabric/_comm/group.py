@@ -10,25 +10,27 @@ import json
 import os
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from fabric._comm import gloo_threads, shared_memory
-from fabric._comm.c10d import C10dTransport, backend_of, backends_by_device
+from fabric._comm import gloo_threads
+from fabric._comm.c10d import C10dTransport, backend_of
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
 from fabric._comm.messages import Messages
-from fabric._comm.shared_memory import SharedMemory, SharedMemoryTransport
-from fabric._comm.store_guards import tcp_store_under
 from fabric._comm.transport import Transport
 from fabric._comm.watchdog import CollectiveWatchdog
-from fabric._core import exit_hooks, torch_private
+from fabric._core import exit_hooks
 from fabric._core.log import logger
 from fabric._core.ranks import Ranks
-from fabric._launch import current, layout, network
+from fabric._launch import current, network
 from fabric._launch.cluster import LAUNCH, LOOPBACK, SCRIPTS_GROUP, Cluster, claim_rank, detect
 from fabric._launch.cores import cores, thread_share
 from fabric.errors import ConfigError, UsageError
+
+if TYPE_CHECKING:
+    from fabric._comm.shared_memory import SharedMemory
 
 
 @dataclass
@@ -39,7 +41,7 @@ class _Job:
     started_with: tuple[str, timedelta] | None
     """The backend and timeout of the default group, or None if the script started it."""
     messages: Messages
-    memory: SharedMemory | None = None
+    memory: "SharedMemory | None" = None
     communicators: dict[tuple[torch.device, str, timedelta], Communicator] = field(default_factory=dict)
     pid: int = field(default_factory=os.getpid)
     has_roles: bool = False
@@ -66,8 +68,10 @@ def find_cluster() -> Cluster | None:
     if _job is not None and _job.belongs_to_parent():
         return None
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        from fabric._launch.layout import PartialLayout
+
         ranks = Ranks.on_node(dist.get_rank(), dist.get_world_size())
-        return Cluster(SCRIPTS_GROUP, ranks, partial_layout=layout.PartialLayout())
+        return Cluster(SCRIPTS_GROUP, ranks, partial_layout=PartialLayout())
     return None
 
 
@@ -78,6 +82,8 @@ def with_true_layout(cluster: Cluster, timeout: timedelta) -> Cluster:
     if cluster.partial_layout is None or (cluster.address is None and not is_adopted):
         return cluster  # the ranks cannot meet here, which `join` reports. Horovod does not need them to
     if key not in _layouts:
+        from fabric._launch import layout
+
         store = _scripts_store(cluster, timeout) if is_adopted else _rendezvous(cluster, timeout)
 
         def wait_for_key(name: str) -> None:
@@ -105,10 +111,13 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
         transport.watchdog.state.eager = False
     if is_first and transport.size > 1:
         _divide_threads(transport, cluster)
-        if device.type == "cpu" and cluster.ranks.num_nodes == 1:
+    if device.type == "cpu" and transport.size > 1 and cluster.ranks.num_nodes == 1:
+        from fabric._comm import shared_memory
+
+        if is_first:
             job.memory = shared_memory.connect(transport)
-    if device.type == "cpu" and job.memory is not None:
-        transport = SharedMemoryTransport(job.memory, transport)
+        if job.memory is not None:
+            transport = shared_memory.SharedMemoryTransport(job.memory, transport)
     logger.debug("rank %d of %d is on %s, over %s", transport.rank, transport.size, device, transport.name)
     job.communicators[settings] = Communicator(transport, device, timeout)
     return job.communicators[settings]
@@ -180,15 +189,11 @@ def _start_job(cluster: Cluster, backend: str, timeout: timedelta) -> _Job:
         store = dist.PrefixStore("torch", store)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         started_with = (backend, timeout)
-    elif dist.get_world_size() != size:
-        raise ConfigError(
-            f"The script's own process group has {dist.get_world_size()} rank(s), but this Fabric is for {size}. "
-            "Give it as many devices, or leave init_process_group() to the Fabric."
-        )
     else:
+        from fabric._comm import scripts_group
+
         store = _scripts_store(cluster, timeout)
-        if cluster.ranks.num_nodes > 1:  # NCCL finds an interface by itself, but the messages go through gloo
-            network.choose_interface(replace(cluster, address=cluster.address or _scripts_address()), store)
+        scripts_group.choose_interface(cluster, store)
     claim_rank()
     store = dist.PrefixStore("fabric", store)
     # The watchdog gets a connection of its own, since the main thread may block on this one.
@@ -204,13 +209,13 @@ def _start_job(cluster: Cluster, backend: str, timeout: timedelta) -> _Job:
 def _c10d_transport(job: _Job, device: torch.device, backend: str, timeout: timedelta) -> C10dTransport:
     """A transport over the default group if that suits the settings, and otherwise over a new group."""
     default_group = job.default_group
-    if job.started_with is not None:
-        suits = job.started_with == (backend, timeout)
-    elif _serves(default_group, device, backend):
-        backend = backend_of(default_group)
-        suits = timeout == DEFAULT_TIMEOUT  # the script's own timeout stands, unless the strategy was given one
-    else:
-        suits = False
+    suits = job.started_with == (backend, timeout)
+    if job.started_with is None:
+        from fabric._comm import scripts_group
+
+        if its_backend := scripts_group.backend_for(default_group, device, backend):
+            backend = its_backend
+            suits = timeout == DEFAULT_TIMEOUT  # the script's own timeout stands, unless the strategy was given one
     if suits:
         return C10dTransport(lambda: dist.group.WORLD or default_group, backend, job.messages, device)
 
@@ -221,16 +226,6 @@ def _c10d_transport(job: _Job, device: torch.device, backend: str, timeout: time
         return dist.new_group(backend=backend, timeout=timeout)
 
     return C10dTransport(new_group, backend, job.messages, device)
-
-
-def _serves(scripts_group: dist.ProcessGroup, device: torch.device, backend: str) -> bool:
-    """Whether a group that the script has started can carry the device's tensors, by a backend that will do."""
-    if backend == backend_of(scripts_group):
-        return True
-    its_backend = backends_by_device(scripts_group).get(device.type)
-    # The script's choice of backend stands, unless the strategy was given one that is not the device's usual one.
-    usual_backend = dist.Backend.default_device_backend_map.get(device.type)
-    return its_backend is not None and backend in (its_backend, usual_backend)
 
 
 def _rendezvous(cluster: Cluster, timeout: timedelta) -> dist.Store:
@@ -255,14 +250,11 @@ def _rendezvous(cluster: Cluster, timeout: timedelta) -> dist.Store:
 
 def _scripts_store(cluster: Cluster, timeout: timedelta) -> dist.Store:
     """A new part of the store of the script's own process group, once all ranks have asked for it."""
-    if (tcp_store := tcp_store_under(torch_private.default_store())) is not None:
-        _stores.setdefault((os.getpid(), tcp_store.port), tcp_store)  # it holds the port, even after its group has gone
-    return network.rendezvous(dist.PrefixStore("fabric", torch_private.default_store()), cluster, timeout)
+    from fabric._comm import scripts_group
 
-
-def _scripts_address() -> str | None:
-    tcp_store = tcp_store_under(torch_private.default_store())
-    return None if tcp_store is None else tcp_store.host
+    if (server := scripts_group.tcp_store()) is not None:
+        _stores.setdefault((os.getpid(), server.port), server)  # it holds the port, even after its group has gone
+    return scripts_group.new_store(cluster, timeout)
 
 
 def _divide_threads(transport: Transport, cluster: Cluster) -> None:

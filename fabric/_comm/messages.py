@@ -49,10 +49,9 @@ class _Summary(NamedTuple):
 class Messages(Channel):
     """All ranks construct this together. torch.distributed does not know of its group."""
 
-    exchanges_cheaply = False
-
     def __init__(self, store: dist.Store, rank: int, size: int, watchdog: CollectiveWatchdog) -> None:
         super().__init__(rank, size, watchdog)
+        self.exchanges_cheaply = size <= 3  # the cost of an all-gather grows with the ranks
         self._store = store
         self._summaries = 0
         store.add("arrived", 1)  # gloo would wait for a missing rank where neither the watchdog nor Ctrl-C can end it

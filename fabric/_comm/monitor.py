@@ -68,7 +68,6 @@ class Monitor:
         spoke_at = -math.inf
         while self._error is None and not self._stopped.wait(_TICK):
             self._poll_checks()
-            self.stop_agreement.enforce_deadline()
             now = time.monotonic()
             idle = now - self._log.began_at
             if idle >= LONG_WAIT and now - spoke_at >= min(idle / 10, self._interval):
@@ -94,9 +93,6 @@ class Monitor:
         status.publish(store, self._rank, state)
         if not status.is_recent(state.waited_at):  # inside torch it may have had a Ctrl-C, and cannot say so itself
             self.stop_agreement.publish_position(store)
-        if log.abandoned is not None:
-            store.set("abandoned", log.abandoned[1])
-            return
         if log.current.name in AFTER_THE_USERS_CODE:
             store.set("finished", "")
         stuck_in = log.recent.copy() if not state.eager else [log.current] if log.is_in_call else []
@@ -106,6 +102,8 @@ class Monitor:
                 logger.debug("rank %d is at call %d: %s %s", self._rank, call.number, call.name, show_site(*call.site))
                 if store.compare_set(f"call/{call.number}", "", call.name).decode() != call.name:
                     store.compare_set("conflict", "", str(call.number))
+        if log.abandoned is not None:
+            store.set("abandoned", log.abandoned[1])
 
     def _listen(self, store: Store) -> None:
         """Take in what the other ranks have said, and exchange heartbeats with them during a save or load."""

@@ -6,8 +6,9 @@ Where an interrupted rank could raise, it waits until either all ranks wait at t
 is further on, and goes on to the next such place. While a loop trains, only the end of an iteration is such a place:
 the request for the next batch or, in a loop with no set-up loader, the end of the optimizer's step.
 
-A rank that waits inside torch runs no signal handler, so its `Monitor` publishes its position. The monitor also ends
-the negotiation when its time is up, by sending the rank a second Ctrl-C. The keys in the store:
+A rank that waits inside torch runs no signal handler, so its `Monitor` publishes its position. A rank that has
+waited too long for the others raises where it is. One that goes on, and reaches no such place, needs a second Ctrl-C.
+The keys in the store:
 
     furthest              the furthest position that any rank has published
     stops at/<position>   how many ranks wait there
@@ -15,7 +16,6 @@ the negotiation when its time is up, by sending the rank a second Ctrl-C. The ke
 
 import json
 import math
-import signal
 import threading
 import time
 
@@ -39,6 +39,8 @@ class StopAgreement:
         self._passed = (0, 0)
         """The number of a call, and how many steps and ends of iterations have followed it."""
         self._interrupted_at: float | None = None
+        self._seconds_left = 0.0
+        """How much longer this rank waits for the others to stop with it."""
         self._is_in_charge = False
         self._trained_at = self._stepped_at = -math.inf
         self._iteration_seconds = 0.0
@@ -82,7 +84,7 @@ class StopAgreement:
 
     def begin(self) -> None:
         """This rank has had a Ctrl-C."""
-        self._interrupted_at = time.monotonic()
+        self._interrupted_at, self._seconds_left = time.monotonic(), self._time_limit()
 
     def may_raise(self, is_held: bool) -> bool:
         """Whether to raise here. This may wait for the other ranks."""
@@ -111,16 +113,21 @@ class StopAgreement:
             furthest = store.compare_set("furthest", furthest, json.dumps(position)).decode()
         return json.loads(furthest) == position
 
-    def enforce_deadline(self) -> None:
-        """Make a rank raise that has not asked in time, as in a long sleep. A step, a save or a load may still end."""
-        if self._is_out_of_time(by=1.0) and interrupts.is_installed() and not interrupts.is_firmly_held():
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    def check_wait(self, since: float) -> None:
+        """End a collective that holds Ctrl-C back, if its partners do not come. A step, a save or a load goes on."""
+        interrupted_at = self._interrupted_at
+        if interrupted_at is None or interrupts.is_firmly_held():
+            return
+        is_overdue = time.monotonic() > max(since, interrupted_at) + self._time_limit()
+        if is_overdue and threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
 
     def _others_have_gone_on(self, store: Store) -> bool:
-        """Wait here. Returns False once all ranks do, or the time is up."""
-        key, arriving = f"stops at/{self._position()}", 1
-        while not self._is_out_of_time():
+        """Wait here. Returns False once all ranks do, the time is up, or some rank has finished."""
+        key, arriving, deadline = f"stops at/{self._position()}", 1, time.monotonic() + self._seconds_left
+        while time.monotonic() < deadline and not store.check(["finished"]):
             if not self.publish_position(store):  # the rank that is further on may have just seen all here, and raised
+                self._seconds_left = deadline - time.monotonic()
                 return store.add(key, 0) < self._size
             if store.add(key, arriving) >= self._size:
                 break
@@ -138,6 +145,5 @@ class StopAgreement:
     def _patience(self) -> float:
         return min(_MIN_PATIENCE + 2 * self._iteration_seconds, _MAX_PATIENCE)
 
-    def _is_out_of_time(self, by: float = 0.0) -> bool:
-        since = self._interrupted_at
-        return since is not None and time.monotonic() > since + 2 * self._patience() + _CATCH_UP + by
+    def _time_limit(self) -> float:
+        return 2 * self._patience() + _CATCH_UP

@@ -175,6 +175,7 @@ class CollectiveWatchdog:
         call, monitor, waited = call or self.current, self.monitor, time.monotonic() - since
         if monitor is not None and threading.current_thread() is not monitor.thread:  # which polls the pending checks
             monitor.raise_error()
+            monitor.stop_agreement.check_wait(since)
             self.raise_if_abandoned()
             self.state.waited_at = time.monotonic()
             if monitor.others_abandoned and not self._group_name and waited > LONG_WAIT:

@@ -301,10 +301,10 @@ def test_subgroups(fabric):
 @on_ranks(["ddp2-gloo"])
 def test_a_dict_goes_over_the_wire_in_one_call_per_dtype(fabric):
     def calls(size):
-        data = {n: torch.ones(size, dtype=torch.int64 if n % 2 else torch.float32) for n in range(20)}
+        data = {n: torch.full((size,), fabric.global_rank + (1 if n % 2 else 1.0)) for n in range(20)}
         with torch.profiler.profile() as profile:
             fabric.all_reduce(data, reduce_op="sum")
         return sorted(event.name for event in profile.events() if event.name.startswith("gloo:"))
 
-    assert calls(1) == ["gloo:all_gather"]  # so little travels inside the check itself
-    assert calls(1000) == ["gloo:all_gather", "gloo:all_reduce", "gloo:all_reduce"]
+    assert calls(1) == ["gloo:all_gather", "gloo:all_reduce"]  # so little travels inside the check's own messages
+    assert calls(1000) == ["gloo:all_reduce"] * 3  # the check, and one for each dtype

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fabric import Fabric
-from fabric.errors import FabricError, MismatchError, OutOfStepError, UsageError
+from fabric.errors import MismatchError, OutOfStepError, UsageError
 from tests_fabric.helpers.harness import JOBS, assert_same, jobs
 
 TRANSPORTS = ["ddp3", "ddp3-gloo"]
@@ -137,17 +137,41 @@ def test_ctrl_c_for_one_rank_is_raised_once_its_call_has_ended(job):
 def test_ctrl_c_is_not_held_for_ever_by_a_rank_that_never_comes(tmp_path):
     def scenario(fabric):
         fabric.barrier()
-        with pytest.raises(KeyboardInterrupt):
-            signal_after(0.2)
-            if fabric.is_global_zero:
+        if fabric.is_global_zero:
+            with pytest.raises(KeyboardInterrupt):
+                signal_after(0.2)
                 fabric.barrier()
-            else:
-                time.sleep(60)
-        (tmp_path / str(fabric.global_rank)).touch()
+            (tmp_path / "raised").touch()
+        while not (tmp_path / "raised").exists():
+            time.sleep(0.05)
 
-    with suppress(FabricError):
-        Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(scenario)
-    assert len(list(tmp_path.iterdir())) == 2
+    Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(scenario)
+
+
+def test_ctrl_c_ends_a_rank_that_goes_on_alone():
+    def scenario(fabric):
+        if not fabric.is_global_zero:
+            while not fabric.strategy.comm.watchdog.monitor._store.store.check(["finished"]):
+                time.sleep(0.05)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+
+    Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(scenario)
+
+
+@pytest.mark.slow
+def test_ranks_that_make_no_call_for_long_after_ctrl_c_still_stop_together(tmp_path):
+    def scenario(fabric):
+        training = Training(fabric)
+        training.run(2)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(9 + fabric.global_rank)  # as a long generate() would
+            while True:
+                total(fabric, 1)
+        fabric.save(tmp_path / "last", training.state)
+
+    JOBS["ddp2"].run(scenario)
 
 
 def _raise_timeout(*_):
