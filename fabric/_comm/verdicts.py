@@ -32,7 +32,7 @@ class Verdicts:
         self._store, self._rank, self._state, self._patience = store, rank, state, patience
 
     def out_of_step(self, number: int, size: int) -> OutOfStepError | None:
-        """The error for ranks whose calls of that number differ. None if the store does not answer."""
+        """The error for ranks whose calls of that number differ. None if the store has gone."""
 
         def find_calls(store: Store) -> list[tuple[str, str]]:
             found: dict[int, tuple[str, str]] = {}
@@ -65,7 +65,7 @@ class Verdicts:
             stacks = [(rank, reports.show_stack(renewed[rank].stack) if rank in renewed else None) for rank in ranks]
             return Missing(stacks, have_arrived=not behind)
 
-        answer = self._answer(f"missing/{group}/{call.number}", find_missing)
+        answer = _within(self._patience + 2, lambda: self._answer(f"missing/{group}/{call.number}", find_missing))
         return None if answer is None else Missing(*answer)
 
     def warn_of_long_wait(self, size: int, timeout: float, has_outlasted: bool) -> None:
@@ -94,7 +94,7 @@ class Verdicts:
                     return json.loads(store.get(f"answer/{question}"))
             return None
 
-        return _within(self._patience + 2, lambda: self._store.use(ask))
+        return self._store.use(ask)
 
     def _polls(self, store: Store, seconds: float) -> Iterator[None]:
         """Yield several times a second. The monitor's thread may be the one that waits, so renew its record for it."""

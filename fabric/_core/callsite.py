@@ -39,7 +39,9 @@ def _nearest_users_frame(frame: FrameType | None) -> FrameType | None:
 
 def show_site(filename: str, line: int) -> str:
     """A site as `train.py:88`, relative to the working directory where it lies under it."""
-    return f"{filename.removeprefix(os.getcwd() + os.sep)}:{line}" if filename else ""
+    with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
+        filename = filename.removeprefix(os.getcwd() + os.sep)
+    return f"{filename}:{line}" if filename else ""
 
 
 def warn(message: str) -> None:

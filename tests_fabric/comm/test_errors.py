@@ -55,6 +55,17 @@ def test_a_conflict_that_is_found_at_exit_is_raised():
         long.close()
 
 
+def test_a_rank_whose_working_directory_has_gone_can_still_say_where_it_is(tmp_path, monkeypatch):
+    store = dist.HashStore()
+    watchdog = CollectiveWatchdog(store, 0, range(2))
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with watchdog.call("barrier"):
+        pass
+    watchdog.close()
+    assert b"test_errors.py" in store.get("status/0")
+
+
 @pytest.mark.parametrize("extra", [0, 1])
 def test_a_collective_that_is_only_queued_is_found_when_its_rank_exits(extra, monkeypatch):
     def scenario(fabric):
