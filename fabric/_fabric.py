@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +37,6 @@ from fabric._lightning.hints import with_hints
 from fabric._lightning.table import FABRIC_ATTRIBUTES
 from fabric._parallel.deferred import deferred_parameters
 from fabric._parallel.placement import keep_tied
-from fabric._report.report import Report
-from fabric._report.usage import gather_usage
 from fabric._resolve import resolve
 from fabric._step.engine import GradientEngine
 from fabric._step.module import FabricModule, no_sync, record_of
@@ -49,6 +47,9 @@ from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
 from fabric.loggers import LogQueue
 from fabric.strategies import COPY_FABRICS, Strategy
+
+if TYPE_CHECKING:
+    from fabric._report.report import Report
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -1029,7 +1030,7 @@ class Fabric:
         """
         self._log_queue.log(metrics, step)
 
-    def report(self) -> Report:
+    def report(self) -> "Report":
         """Say where each rank's time has gone since the last call, and what slows the job. All ranks must call this.
 
         The first call only starts the measuring. Each call waits for the device, so make one every hundred steps or so.
@@ -1043,6 +1044,9 @@ class Fabric:
                     fabric.print(fabric.report())
             ```
         """
+        from fabric._report.report import Report
+        from fabric._report.usage import gather_usage
+
         return Report(gather_usage(self._strategy))
 
     def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:

@@ -18,7 +18,7 @@ from torch import nn
 from fabric._checkpoint.averaging import average_over_ranks
 from fabric._checkpoint.rescue import rescue
 from fabric._comm import group
-from fabric._comm.reports import RETURN
+from fabric._comm.calls import RETURN
 from fabric._core import seeds, shards, tree
 from fabric._core.config import Config
 from fabric._core.log import logger

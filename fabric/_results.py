@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._comm.reports import FINISHED, RETURN
+from fabric._comm.calls import FINISHED, RETURN
 from fabric._core import shards, tree
 from fabric._launch.failure import is_peer_loss
 from fabric._parallel.optim import parameters_of

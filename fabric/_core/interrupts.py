@@ -57,12 +57,6 @@ def _on_sigint(*_: object) -> None:
     _raise_if_due()
 
 
-def on_reminder(*_: object) -> None:
-    """The handler of a signal that an `Agreement` sends so that it is asked again."""
-    if _state.is_pending:
-        _raise_if_due()
-
-
 def _raise_if_due() -> None:
     if _state.agreement is None:
         if not _state.holds:

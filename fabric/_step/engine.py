@@ -290,7 +290,9 @@ class GradientEngine:
     def _begin_call(self) -> None:
         """A pass counts as one synchronising call, from the moment that it is known to communicate."""
         if self._call is None:
-            self._call = self._comm.call("backward")
+            call = self._comm.call("backward")
+            call.__enter__()
+            self._call = call
 
     def _end_pass(self, error: BaseException | None) -> None:
         call, self._call = self._call, None

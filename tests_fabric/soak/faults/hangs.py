@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import time
-from unittest import mock
 
 from tests_fabric.soak.faults.kinds import kind, wait_until
 
@@ -43,8 +42,7 @@ def rank_stopped_in_a_save(attempt):
 
         training.fabric.checkpoint(training.checkpoints, training.state, training.step, filter={"model": stop})
 
-    with mock.patch("fabric._comm.monitor._HEARTBEAT_DELAY", 0):
-        error = attempt.launch_with_timeout(strike, SHORT_TIMEOUT)
+    error = attempt.launch_with_timeout(strike, SHORT_TIMEOUT)
     if "has waited" not in str(error):
         attempt.findings.add("unexplained", repr(error))
 
