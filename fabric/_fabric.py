@@ -51,6 +51,9 @@ if TYPE_CHECKING:
     from fabric._report.report import Report
     from fabric.loggers import LogQueue
 
+if TYPE_CHECKING:
+    from fabric._report.report import Report
+
 T = TypeVar("T")
 K = TypeVar("K")
 M = TypeVar("M", bound=nn.Module)
