@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from fabric._core import torch_private
 from fabric._core.shards import is_sharded
 
+SHARDED_WEIGHTS = "_fabric_sharded_weights"
+"""The attribute of a layer whose quantized weights were split into plain parameters for FSDP."""
+
 
 def is_bitsandbytes(tensor: Any, *class_names: str) -> bool:
     """Whether this is an instance of one of the named classes of `bitsandbytes.nn`."""
@@ -33,6 +36,21 @@ def is_quantized(tensor: Any) -> bool:
     if is_bitsandbytes(tensor, "Int8Params"):
         return not tensor.has_fp16_weights
     return is_bitsandbytes(tensor, "Params4bit") or is_quantized_wrapper(tensor)
+
+
+def has_quantized_layers(module: nn.Module) -> bool:
+    """Whether `fabric._quantization` has anything to do for this module, before FSDP has sharded it or after."""
+    return any(
+        SHARDED_WEIGHTS in vars(layer)
+        or is_bitsandbytes(layer, "Linear4bit", "Linear8bitLt")
+        or any(map(is_quantized, layer.parameters(recurse=False)))
+        for layer in module.modules()
+    )
+
+
+def is_low_bit_optimizer(optimizer: Any) -> bool:
+    """Whether this optimizer's class, or a base of it, is bitsandbytes' or torchao's."""
+    return any(base.__module__.startswith(("bitsandbytes.", "torchao.")) for base in type(optimizer).__mro__)
 
 
 def map_inner(function: Callable[[Tensor], Tensor], wrapper: Tensor) -> Tensor:

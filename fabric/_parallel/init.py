@@ -1,120 +1,165 @@
-"""Giving values to the parameters of a model that was built empty, and naming what was left without any.
+"""Giving values to a model that was built empty or on the meta device, and naming what was left without any.
 
-A parameter's values come from the first of these that it has:
+Before the model is sharded, `InitialValues` sets aside a deferred tensor for each empty parameter, as its *source*.
+Afterwards `materialize` fills each rank's shards from rank 0's sources.
 
-1. A file that was loaded before set-up. Each rank reads its own shard.
-2. A `reset_parameters` that the user has written or assigned, and that the constructor has not run.
-3. The record of its constructor (`deferred`), as rank 0 has it. Each rank draws its own shard where it can
-   (`direct_reads`). Otherwise rank 0 replays one tensor at a time, or a few small ones, and broadcasts them.
-4. Any `reset_parameters` of its modules, as for a model that was built under `torch.device("meta")`.
-
-New memory is filled with set bits, which is NaN in every floating-point type. So whatever gives a tensor values, by any
-means, also shows that it has them, and `check_initialized` needs no record of who wrote what.
+Memory that gets no values is filled with set bits, which is NaN in every floating-point type. So whatever gives a
+tensor values later, by any means, also shows that it has them, and `check_initialized` needs no record of that.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from types import CodeType
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
-from fabric._core import quantized, shards, torch_private, tree
+from fabric._core import quantized, shards, torch_private
 from fabric._core.flat import as_bytes
-from fabric._core.torch_private import buffer_slots, parameter_slots, without_wrapper_names
-from fabric._parallel import deferred, dtensor_random, full_weights
+from fabric._core.torch_private import buffer_slots, parameter_slots
+from fabric._parallel import deferred, replay
 from fabric._parallel.deferred import DeferredTensor
-from fabric._parallel.direct_reads import DirectRead, RandomFill
-from fabric._parallel.placement import Slot, keep_tied, named_tensors
-from fabric._parallel.replay import UNINITIALIZED_BYTE
+from fabric._parallel.placement import Slot, is_empty, keep_tied, named_tensors, parameter_in, slots_by_name
+from fabric._parallel.replay import UNINITIALIZED_BYTE, DirectRead, Fill
 from fabric._quantization import empty
-from fabric._quantization.empty import EmptyWeights
 from fabric.errors import ConfigError, FabricError, UsageError
 
-_BUCKET_BYTES = 2**18
+Sources = dict[Tensor, DeferredTensor]
+"""For each of a model's empty tensors, the deferred one that has its values."""
 
 
 class InitialValues:
     """Takes the deferred parameters out of a module, and leaves meta parameters, which FSDP and DTensor can shard.
 
-    Deferred buffers and attributes, and the tensors inside a quantized weight, are given their values at once.
+    Other deferred tensors, such as buffers, are given their values at once.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._by_slot: dict[Slot, DeferredTensor] = {}
-        self._by_name: dict[str, DeferredTensor] = {}
-        self._stand_ins: dict[Tensor, Tensor] = {}
-        for full_name, (owner, name) in _slots(module):
-            if isinstance(parameter := parameter_slots(owner)[name], DeferredTensor):
-                self._by_slot[owner, name] = self._by_name[full_name] = parameter
-        for (owner, name), parameter in self._by_slot.items():
-            if parameter not in self._stand_ins:
-                meta = torch.empty_strided(parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta")
-                self._stand_ins[parameter] = deferred.plain_like(parameter, meta)
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        if deferred.is_deferring():
+            raise UsageError("Call fabric.setup() after the block of init_module(empty_init=True), not inside it.")
+        sources: Sources = {
+            tensor: tensor if isinstance(tensor, DeferredTensor) else deferred.unwritten(tensor.shape, tensor.dtype)
+            for tensor in named_tensors(module).values()
+            if is_empty(tensor)
+        }
+        sources |= empty.float_sources(module, deferred.unwritten)
+        _reset_parameters(module, sources)
+        _compute_all_but_parameters(module, sources, device)
+
+        slots = {name: slot for name, slot in slots_by_name(module).items() if parameter_in(slot) in sources}
+        self._by_name = {name: sources[parameter_in(slot)] for name, slot in slots.items()}
+        self._by_slot = {slot: sources[parameter_in(slot)] for slot in slots.values()}
+        self._originals = {slot: parameter_in(slot) for slot in slots.values()}
+        self._stand_ins = {parameter: _on_meta(parameter) for parameter in set(self._originals.values())}
+        for (owner, name), parameter in self._originals.items():
             parameter_slots(owner)[name] = self._stand_ins[parameter]
-        for owner in module.modules():
-            for slots in (buffer_slots(owner), vars(owner)):
-                for name, value in list(slots.items()):
-                    if isinstance(value, DeferredTensor):
-                        slots[name] = deferred.values(value)
-        for weight in filter(quantized.is_quantized_wrapper, module.parameters()):
-            inner, _ = torch_private.unwrap_subclass(weight)
-            vars(weight).update(
-                {name: deferred.values(t) for name, t in inner.items() if isinstance(t, DeferredTensor)}
-            )
+        self._written = {
+            name: stand_in
+            for name, slot in slots.items()
+            if (stand_in := parameter_in(slot)) is not self._originals[slot] and _is_written(self._by_name[name])
+        }
 
     def __enter__(self) -> "InitialValues":
         return self
 
     def __exit__(self, *_: object) -> None:
         """If set-up has failed, put the parameters back, so that another attempt does not find their values gone."""
-        for (owner, name), parameter in self._by_slot.items():
+        for (owner, name), parameter in self._originals.items():
             if parameter_slots(owner).get(name) is self._stand_ins[parameter]:
                 parameter_slots(owner)[name] = parameter
 
-    def find(self, module: nn.Module) -> tuple[dict[str, DeferredTensor], bool]:
-        """The source of each parameter that is still on the meta device, by its present name.
-
-        Also whether any source is lost, because `parallelize_fn` has changed its parameter's name or shape.
-        """
-        sources: dict[Tensor, DeferredTensor] = {}
-        for full_name, (owner, name) in _slots(module):
-            parameter = parameter_slots(owner)[name]
-            source = self._by_slot.get((owner, name), self._by_name.get(full_name))
-            if source is not None and source.shape == parameter.shape:
-                sources.setdefault(parameter, source)
-        self._check_unchanged()
-        found = {name: sources[p] for name, p in module.named_parameters() if p.is_meta and p in sources}
-        return found | empty.take_sources(module), len(set(sources.values())) < len(self._stand_ins)
-
-    def _check_unchanged(self) -> None:
-        for name, source in self._by_name.items():
-            if torch_private.version(self._stand_ins[source]) and deferred.describe(source).is_written:
+    def find(self, module: nn.Module) -> dict[Slot, DeferredTensor]:
+        """The source of each parameter that is still empty, after `parallelize_fn` may have moved or replaced it."""
+        for name, stand_in in self._written.items():
+            if torch_private.version(stand_in):
                 raise ConfigError(
                     f"parallelize_fn has changed {name!r} in place, which has no effect: a model that was built empty "
                     "has no values yet. Make the change before fabric.setup(), or after it."
                 )
+        found: dict[Tensor, tuple[Slot, DeferredTensor]] = {}
+        for name, slot in slots_by_name(module).items():
+            source = self._by_slot.get(slot, self._by_name.get(name))
+            if source is not None and parameter_in(slot).is_meta:
+                found.setdefault(parameter_in(slot), (slot, source))
+        return dict(found.values())
 
 
-def _slots(module: nn.Module) -> Iterator[tuple[str, Slot]]:
-    for prefix, owner in module.named_modules(remove_duplicate=False):
-        for name, parameter in parameter_slots(owner).items():
-            if parameter is not None:
-                yield without_wrapper_names(f"{prefix}.{name}".lstrip(".")), (owner, name)
+def _on_meta(parameter: Tensor) -> Tensor:
+    if parameter.is_meta:
+        return parameter
+    meta = torch.empty_strided(parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta")
+    return deferred.in_role_of(parameter, meta)
 
 
-class _Plan(NamedTuple):
-    """How the sources are used, by the names of their parameters."""
+def _is_written(source: DeferredTensor) -> bool:
+    return source.record.writer is not None or source.record.memory is not None
 
-    direct_reads: dict[str, DirectRead]
-    loaded: set[str]
-    written: set[str]
-    own_resets: set[str]
-    """The names of the submodules that have the second source of this file's list."""
+
+def _reset_parameters(model: nn.Module, sources: Sources) -> None:
+    """Record each `reset_parameters` that no constructor has run, from the innermost modules outwards.
+
+    One that was assigned to its module has not run, and neither has the user's own if it left a tensor of its module
+    unwritten. Those apply to all that is not loaded. Any other applies only to what was unwritten.
+    """
+    unwritten = {tensor for tensor, source in sources.items() if not _is_written(source)}
+    unloaded = {tensor for tensor, source in sources.items() if not source.record.is_loaded}
+    if len(unloaded) == len(sources) and any(isinstance(tensor, DeferredTensor) for tensor in sources):
+        unloaded.update(named_tensors(model).values())  # the vectors that have had memory from the start
+    for module in _children_first(model):
+        if (reset := torch_private.initializer(module)) is None:
+            continue
+        is_assigned = any(reset is attribute for attribute in vars(module).values())
+        is_torchs = (getattr(reset, "__module__", None) or "").startswith("torch.")
+        has_unwritten = not unwritten.isdisjoint(module.parameters(recurse=False))
+        wanted = unloaded if is_assigned or (has_unwritten and not is_torchs) else unwritten
+        if wanted and not wanted.isdisjoint(named_tensors(module).values()):
+            sources |= {tensor: source for tensor, source in _record_reset(module, reset, sources) if tensor in wanted}
+
+
+def _record_reset(module: nn.Module, reset: Any, sources: Sources) -> list[tuple[Tensor, DeferredTensor]]:
+    """Run `reset` with a deferred copy in the place of each tensor, and return each tensor with its copy."""
+    places = [
+        (slots, name, tensor)
+        for owner in module.modules()
+        for slots in (parameter_slots(owner), buffer_slots(owner))
+        for name, tensor in slots.items()
+        if tensor is not None
+    ]
+    copies = {
+        tensor: deferred.in_role_of(tensor, sources[tensor].clone() if tensor in sources else deferred.holding(tensor))
+        for _, _, tensor in places
+    }
+    try:
+        for slots, name, tensor in places:
+            slots[name] = copies[tensor]
+        with torch.no_grad(), deferred.deferring():
+            reset()
+        results = [(tensor, slots[name]) for slots, name, tensor in places]  # it may have assigned new tensors
+    finally:
+        for slots, name, tensor in places:
+            slots[name] = tensor
+    return [(tensor, new if isinstance(new, DeferredTensor) else deferred.holding(new)) for tensor, new in results]
+
+
+def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _children_first(child)
+    yield module
+
+
+def _compute_all_but_parameters(module: nn.Module, sources: Sources, device: torch.device) -> None:
+    """Give values to buffers, attributes, the items of lists and dicts, and the parts of torchao's weights."""
+    computed: dict[Tensor, Tensor] = {}
+    holders: list[Any] = [vars(weight) for weight in module.parameters() if quantized.is_wrapper(weight)]
+    for owner in module.modules():
+        holders += [vars(owner), *(value for value in vars(owner).values() if type(value) in (list, dict))]
+    for holder in holders:  # a module's dict of buffers is one of them
+        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+            if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+                continue
+            if value not in computed and isinstance(source := sources.get(value, value), DeferredTensor):
+                computed[value] = source.give_memory().to(device if value.is_meta else value.device)
+            holder[key] = computed.get(value, value)
 
 
 def materialize(
@@ -123,147 +168,74 @@ def materialize(
     comm: Communicator,
     offload: bool = False,
     initial: InitialValues | None = None,
-) -> None:
-    """Give meta tensors memory and rank 0's values. With `offload`, shards get their memory on the CPU."""
-    sources, any_lost = (initial or InitialValues(module)).find(module)
-    names = {name for name, tensor in named_tensors(module).items() if tensor.is_meta}
-    if not names:
-        return
-    plan = _plan(module, sources, comm)
+) -> bool:
+    """Give empty tensors memory and rank 0's values, and return whether any still lacks values.
+
+    With `offload`, shards get their memory on the CPU.
+    """
+    by_slot = (initial or InitialValues(module, device)).find(module)
+    packed = empty.EmptyWeights(module)
+    sources = {slot: source for slot, source in by_slot.items() if packed.shape_of(parameter_in(slot)) == source.shape}
+    # Quantizing a weight takes all of it, so no rank can read just its shard.
+    reads, written = _agree(sources, comm, whole=[slot for slot in sources if parameter_in(slot) in packed])
+    filled_by_reads = {parameter_in(slot) for slot in reads}
 
     def allocate(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
             return tensor
         allocated = torch.empty_like(tensor, device="cpu" if offload and shards.is_sharded(tensor) else device)
-        as_bytes(shards.to_local(allocated).data).fill_(UNINITIALIZED_BYTE)
+        if tensor not in filled_by_reads:
+            as_bytes(shards.to_local(allocated).data).fill_(UNINITIALIZED_BYTE)
         return allocated
 
     empty.allocate_unsharded(module, allocate)
     with keep_tied(module):
         torch_private.map_module_tensors(module, allocate)
-    tensors, packed = named_tensors(module), EmptyWeights(module)
-    names = {name for name in names if tensors[name] not in packed.scales}
-    # Quantizing a weight takes all of it.
-    reads = {name: read for name, read in plan.direct_reads.items() if tensors[name] not in packed}
-    comm.run_or_raise_all(lambda: _read_shards(tensors, reads))
-    replayed = {name: source for name, source in sources.items() if name in plan.written and name not in reads}
-    for bucket in _buckets(replayed):
-        _replay(bucket, tensors, packed, device, comm)
-
-    # A parameter that has taken the place of a lost one must not pass for initialised with a layer's default values.
-    unwritten = {tensors[name] for name in names - plan.written if name in sources or not any_lost}
-    unloaded = {tensors[name] for name in names - plan.loaded}
-    for name, submodule in _children_first(module):
-        _reset_parameters(submodule, unloaded if name in plan.own_resets else unwritten, packed, device, comm)
-    comm.broadcast_coalesced(buffer for buffer in module.buffers() if not shards.is_sharded(buffer))
+    comm.run_or_raise_all(lambda: [read(parameter_in(slot)) for slot, read in reads.items()])
+    packed = empty.EmptyWeights(module)
+    for slot in written:
+        parameter, values = parameter_in(slot), _from_rank_zero(slot, sources[slot], device, comm)
+        if parameter in packed:
+            packed.fill(parameter, values)
+        else:
+            DirectRead(values)(parameter)
+    complete = {parameter_in(slot) for slot in reads}
+    return any(_is_uninitialized(tensor) for tensor in named_tensors(module).values() if tensor not in complete)
 
 
-def _plan(module: nn.Module, sources: dict[str, DeferredTensor], comm: Communicator) -> _Plan:
-    """The ranks may have had other seeds, or run other code. Rank 0 decides."""
-    records = {name: deferred.describe(source) for name, source in sources.items()}
-    callers = set().union(*{id(record.callers): record.callers for record in records.values()}.values())
-    reads = {name: record.direct_read for name, record in records.items() if record.direct_read is not None}
-    random_fills = {name: read for name, read in reads.items() if isinstance(read.origin, RandomFill)}
-    own = _Plan(
-        direct_reads=random_fills,
-        loaded={name for name, record in records.items() if record.is_loaded},
-        written={name for name, record in records.items() if record.is_written},
-        own_resets={name for name, submodule in _children_first(module) if _has_own_reset(submodule, callers)},
-    )
-    plan = comm.broadcast(own)
-    in_files_on_all = set.intersection(*comm.all_gather_object(reads.keys() - random_fills.keys()))
-    plan.direct_reads.update({name: read for name, read in reads.items() if name in in_files_on_all})
-    return plan
+def _agree(
+    sources: dict[Slot, DeferredTensor], comm: Communicator, whole: list[Slot]
+) -> tuple[dict[Slot, DirectRead], list[Slot]]:
+    """The parameters of which each rank reads or draws its own shard, and those that rank 0 computes.
+
+    The ranks may have had other seeds, or run other code. So all take rank 0's fills, and a file only if all have it.
+    """
+    slots = list(sources)
+    own = [None if slot in whole else replay.direct_read(sources[slot].operand()) for slot in slots]
+    fills = [read if read and isinstance(read.origin, Fill) else None for read in own]
+    in_files = {index for index, read in enumerate(own) if read and not fills[index]}
+    fills, is_written = comm.broadcast((fills, [_is_written(source) for source in sources.values()]))
+    in_files = in_files.intersection(*comm.all_gather_object(in_files))
+    chosen = [own[index] if index in in_files else fill for index, fill in enumerate(fills)]
+    reads = {slot: read for slot, read in zip(slots, chosen, strict=True) if read}
+    return reads, [slot for slot, written in zip(slots, is_written, strict=True) if written and slot not in reads]
 
 
-def _has_own_reset(module: nn.Module, already_run: set[CodeType]) -> bool:
-    reset = torch_private.initializer(module)
-    if reset is None:
-        return False
-    if any(reset is attribute for attribute in vars(module).values()):  # assigned to this one module
-        return True
-    function = inspect.unwrap(reset)
-    is_torchs = (getattr(function, "__module__", None) or "").startswith("torch.")
-    return not is_torchs and getattr(function, "__code__", None) not in already_run
-
-
-def _read_shards(tensors: dict[str, Tensor], reads: dict[str, DirectRead]) -> None:
-    for name, read in reads.items():
-        read.read_into(shards.to_local(tensors[name]).data, shards.slices(shards.shard_bounds(tensors[name])))
-
-
-def _buckets(sources: dict[str, DeferredTensor]) -> list[dict[str, DeferredTensor]]:
-    """A large tensor has a bucket of its own. Small ones, such as biases, share one, and so share its collectives."""
-    buckets: list[dict[str, DeferredTensor]] = []
-    size = 0
-    for name, source in sources.items():
-        if not buckets or size + source.nbytes > _BUCKET_BYTES:
-            buckets.append({})
-            size = 0
-        buckets[-1][name] = source
-        size += source.nbytes
-    return buckets
-
-
-def _replay(
-    sources: dict[str, DeferredTensor],
-    tensors: dict[str, Tensor],
-    packed: EmptyWeights,
-    device: torch.device,
-    comm: Communicator,
-) -> None:
-    """Rank 0 computes the full values of these sources, and each rank keeps its shards."""
-
-    def full_tensor(name: str, source: DeferredTensor) -> Tensor:
+def _from_rank_zero(slot: Slot, source: DeferredTensor, device: torch.device, comm: Communicator) -> Tensor:
+    def full_tensor() -> Tensor:
         if comm.rank != 0:
             return torch.empty(source.shape, dtype=source.dtype, device=device)
         try:
-            return deferred.values(source).to(device).contiguous()
+            return source.compute().to(device).contiguous()
         except FabricError:
             raise
         except Exception as error:
-            raise UsageError(f"The initialisation of {name!r} fails now that it is run: {error}") from error
+            name = f"{type(slot[0]).__name__}.{slot[1]}"
+            raise UsageError(f"The initialisation of {name} fails now that it is run: {error}") from error
 
-    full = comm.run_or_raise_all(lambda: {name: full_tensor(name, source) for name, source in sources.items()})
-    comm.broadcast_coalesced(full.values())
-    for name, values in full.items():
-        _fill(tensors[name], values, packed)
-
-
-def _fill(tensor: Tensor, values: Tensor, packed: EmptyWeights) -> None:
-    """Keep this rank's shard of the full values."""
-    if tensor in packed:
-        packed.fill(tensor, values)
-    else:
-        shards.to_local(tensor).data.copy_(values[shards.slices(shards.shard_bounds(tensor))])
-
-
-def prepare_shards(module: nn.Module) -> None:
-    """Make the ways in which a plain model is given values after set-up work on a sharded one too."""
-    sharded = [tensor for tensor in named_tensors(module).values() if shards.is_sharded(tensor)]
-    if sharded:
-        full_weights.accept_full_tensors(module)
-    if any(shards.to_local(tensor).is_cpu for tensor in sharded):
-        dtensor_random.register()
-
-
-def _reset_parameters(
-    module: nn.Module, uninitialized: set[Tensor], packed: EmptyWeights, device: torch.device, comm: Communicator
-) -> None:
-    """Run the module's initializer on full tensors, and keep this rank's shard of each that had no values."""
-    reset = torch_private.initializer(module)
-    if reset is None or not uninitialized:
-        return
-    own = set(named_tensors(module).values())
-    if own.isdisjoint(uninitialized):
-        return
-    full_copies = _FullCopies(own, packed, device)
-    with torch.no_grad(), torch.device(device), full_copies:
-        reset()
-    written = {tensor: values for tensor, values in full_copies.made.items() if tensor in uninitialized}
-    comm.broadcast_coalesced(written.values())
-    for tensor, values in written.items():
-        _fill(tensor, values, packed)
+    values = comm.run_or_raise_all(full_tensor)
+    comm.broadcast_coalesced([values])
+    return values
 
 
 def check_initialized(module: nn.Module) -> None:
@@ -283,32 +255,3 @@ def _is_uninitialized(tensor: Tensor) -> bool:
     if values.is_floating_point():
         return bool(values.isnan().any())
     return values.numel() > 0 and values.is_contiguous() and bool((as_bytes(values) == UNINITIALIZED_BYTE).all())
-
-
-def _children_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module.named_children():
-        yield from _children_first(child, f"{path}.{name}")
-    yield path, module
-
-
-class _FullCopies(TorchFunctionMode):
-    """Gives each operation a full copy in place of a module's tensor, so that no value depends on the sharding."""
-
-    def __init__(self, tensors: set[Tensor], packed: EmptyWeights, device: torch.device) -> None:
-        super().__init__()
-        self._tensors, self._packed, self._device = tensors, packed, device
-        self.made: dict[Tensor, Tensor] = {}
-        """Each tensor that has been used, with its copy."""
-
-    @override
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree.map_tensors(self._copy_of, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def _copy_of(self, tensor: Tensor) -> Tensor:
-        if tensor in self._tensors and tensor not in self.made:
-            if tensor in self._packed:
-                self.made[tensor] = self._packed.stand_in(tensor, self._device)
-            else:
-                self.made[tensor] = shards.full_tensor(tensor).detach().to(self._device, copy=True)
-        return self.made.get(tensor, tensor)

@@ -2,30 +2,60 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
 from fabric._core import torch_private
-from fabric._core.quantized import is_quantized
+from fabric._core.quantized import has_quantized_layers, is_quantized
 from fabric._core.shards import is_sharded
-from fabric._core.torch_private import parameter_slots
-from fabric._quantization.setup import hidden_scales, move_hidden_scales
+from fabric._core.torch_private import inner_tensors, parameter_slots, without_wrapper_names
 from fabric.errors import ConfigError
 
 Slot = tuple[nn.Module, str]
 """A module, and the name of one of its attributes."""
 
 
+def slots_by_name(module: nn.Module) -> dict[str, Slot]:
+    """Every slot that holds a parameter, under each name that it has without wrappers such as `torch.compile`'s."""
+    return {
+        without_wrapper_names(f"{prefix}.{name}".lstrip(".")): (owner, name)
+        for prefix, owner in module.named_modules(remove_duplicate=False)
+        for name, parameter in parameter_slots(owner).items()
+        if parameter is not None
+    }
+
+
+def parameter_in(slot: Slot) -> Any:
+    """The parameter that a slot holds now."""
+    owner, name = slot
+    return parameter_slots(owner)[name]
+
+
 def param_owners(module: nn.Module) -> dict[Tensor, list[Slot]]:
     """Each parameter, with every slot that holds it. A tied parameter has several."""
     found: dict[Tensor, list[Slot]] = {}
-    for owner in module.modules():
-        for name, parameter in parameter_slots(owner).items():
-            if parameter is not None:
-                found.setdefault(parameter, []).append((owner, name))
+    for slot in dict.fromkeys(slots_by_name(module).values()):
+        found.setdefault(parameter_in(slot), []).append(slot)
     return found
+
+
+def is_deferred(tensor: Any) -> bool:
+    """Whether this tensor was made under `init_module(empty_init=True)`, and has a record in place of its values."""
+    return type(tensor).__name__ == "DeferredTensor"  # its module is imported only by a job that builds empty
+
+
+def is_empty(tensor: Tensor) -> bool:
+    """Whether this tensor waits for set-up to give it memory."""
+    return tensor.is_meta or is_deferred(tensor)
+
+
+def has_empty_tensors(module: nn.Module) -> bool:
+    """Whether any parameter or buffer is empty, or any of the tensors inside a quantized one."""
+    return any(is_empty(part) for tensor in named_tensors(module).values() for part in inner_tensors(tensor))
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -47,9 +77,18 @@ def keep_tied(module: nn.Module) -> Iterator[None]:
     """Tie parameters again after the block. Some moves give each owner of a tied parameter a new one of its own."""
     tied = [slots for slots in param_owners(module).values() if len(slots) > 1]
     yield
-    for (first_owner, first_name), *others in tied:
+    for first, *others in tied:
         for owner, name in others:
-            parameter_slots(owner)[name] = parameter_slots(first_owner)[first_name]
+            parameter_slots(owner)[name] = parameter_in(first)
+
+
+def quantization_for(module: nn.Module) -> ModuleType | None:
+    """Set-up's steps for quantized layers, if the module has any."""
+    if not has_quantized_layers(module):
+        return None
+    from fabric._quantization import setup
+
+    return setup
 
 
 def move(module: nn.Module, device: torch.device) -> None:
@@ -64,7 +103,8 @@ def move(module: nn.Module, device: torch.device) -> None:
             torch_private.map_module_tensors(module, lambda tensor: tensor if stays(tensor) else tensor.to(device))
         else:
             module.to(device)
-    move_hidden_scales(module)
+    if quantization := quantization_for(module):
+        quantization.move_hidden_scales(module)
 
 
 def sync_module_states(module: nn.Module, comm: Communicator) -> None:
@@ -85,8 +125,9 @@ def sync_module_states(module: nn.Module, comm: Communicator) -> None:
             )
     check_same_tensors(module, comm, "Build the same model on every rank.")
     dense = [tensor for tensor in tensors.values() if not tensor.is_meta and not tensor.is_sparse]
-    dense += hidden_scales(module)
-    comm.broadcast_coalesced(plain for tensor in dense for plain in torch_private.inner_tensors(tensor))
+    if quantization := quantization_for(module):
+        dense += quantization.hidden_scales(module)
+    comm.broadcast_coalesced(plain for tensor in dense for plain in inner_tensors(tensor))
 
 
 def check_same_tensors(module: nn.Module, comm: Communicator, advice: str) -> None:

@@ -1,108 +1,76 @@
-"""Computing a tensor again from the recorded operations that made it.
+"""The record of how a deferred tensor gets its values, and computing them from it.
 
-The record is about storages and not tensors, so views, `.data` and tied weights need no treatment of their own. An
-`Operand` is a view of one storage at one moment, and points to the `Step` that last wrote to that storage. Steps point
-to their operands in turn. Replaying an operand runs just the steps that it can reach, in their original order. A step
-that draws random numbers has the generator's state of that time, so it gives the same values whichever others run.
+An `Operand` is a tensor at one moment, and points to the `Step` that last wrote to its storage. Steps point to their
+operands in turn. `replay` runs the steps that an operand can reach, in their original order. A step that draws random
+numbers has a seed of its own, so it gives the same values whichever other steps run.
+
+Most weights have a single step, which is a `DirectRead` of a file or of a `Fill`. A rank then gets its shard alone.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from fabric._core import torch_private
+from fabric._core import shards, torch_private
 
 UNINITIALIZED_BYTE = 255
 """What memory is filled with until something writes to it. It is NaN in every floating-point type."""
-
-_step_numbers = itertools.count()
-
-
-class Layout(NamedTuple):
-    """How a tensor views its storage."""
-
-    dtype: torch.dtype
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
-        """The layout of a strided tensor."""
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-
-    def view(self, storage: UntypedStorage) -> Tensor:
-        """A tensor with this layout."""
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, self.offset, self.shape, self.stride)
+_BLOCK_SIZE = 2**18
+"""A `Fill` draws about this many values from each seed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operand:
     """A tensor as it was at one moment."""
 
-    storage_id: int
-    nbytes: int
-    layout: Layout
+    meta: Tensor
+    """Its shape, strides and dtype, on the meta device. Views of one tensor share this one's storage."""
     writer: "Step | None"
-    """None if nothing had written to the storage, or if its values are not read."""
-    is_read: bool = True
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Step:
-    """One operation. Among its arguments, an `Operand` stands for a recorded tensor, and a tensor is a constant."""
+    """One operation. Among its arguments, an `Operand` stands for a deferred tensor, and a tensor is a constant."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, random_state: Tensor | None) -> None:
-        self.number = next(_step_numbers)
-        self.function = function
-        self.arguments, self._structure = torch_private.tree_flatten((args, kwargs))
-        self.operands = [argument for argument in self.arguments if isinstance(argument, Operand)]
-        self.new_storages: dict[int, int] = {}
-        """For each result that has a storage of its own, its position among the results and that storage's id."""
-        self.random_state, self._default_dtype = random_state, torch.get_default_dtype()
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    results: Sequence[Tensor] = ()
+    """The meta tensors of the new tensors that it returns. An operation in place has none."""
+    number: int = field(default_factory=itertools.count().__next__)
 
-    def run(self, storages: dict[int, UntypedStorage]) -> None:
-        """Run the operation on `storages`, and add those that it makes."""
-
-        def resolve(argument: Any) -> Any:
-            if isinstance(argument, torch.Generator):
-                return torch.default_generator
-            return _tensor_for(argument, storages) if isinstance(argument, Operand) else argument
-
-        args, kwargs = torch_private.tree_unflatten(list(map(resolve, self.arguments)), self._structure)
-        with self._global_state():
-            results, _ = torch_private.tree_flatten(self.function(*args, **kwargs))
-        storages.update({id_: results[position].untyped_storage() for position, id_ in self.new_storages.items()})
-
-    @contextmanager
-    def _global_state(self) -> Iterator[None]:
-        random_state, default_dtype = torch.get_rng_state(), torch.get_default_dtype()
-        if self.random_state is not None:
-            torch.set_rng_state(self.random_state)
-        torch.set_default_dtype(self._default_dtype)
-        try:
-            yield
-        finally:
-            torch.set_rng_state(random_state)
-            torch.set_default_dtype(default_dtype)
+    def operands(self) -> list[Operand]:
+        """The deferred tensors that it reads or writes."""
+        leaves, _ = torch_private.tree_flatten((self.args, self.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, Operand)]
 
 
 def replay(operand: Operand) -> Tensor:
-    """The operand's values, in new CPU memory. A storage on the way is freed after the last step that uses it."""
+    """The operand's values, in new CPU memory. A tensor on the way is freed after the last step that uses it."""
+    memory: dict[UntypedStorage, UntypedStorage] = {}
+
+    def real(meta: Tensor) -> Tensor:
+        key = meta.untyped_storage()
+        if key not in memory:
+            uninitialized = torch.full((key.nbytes(),), UNINITIALIZED_BYTE, dtype=torch.uint8, device="cpu")
+            memory[key] = uninitialized.untyped_storage()
+        return view_like(meta, memory[key])
+
     steps = _steps_behind(operand)
-    last_use = {id_: step for step in steps for id_ in _storage_ids(step)}
-    storages: dict[int, UntypedStorage] = {}
+    last_use = {used.meta.untyped_storage(): step for step in steps for used in step.operands()}
+    last_use.pop(operand.meta.untyped_storage(), None)
     with torch_private.no_dispatch_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         for step in steps:
-            step.run(storages)
-            for id_ in _storage_ids(step):
-                if last_use[id_] is step and id_ != operand.storage_id:
-                    del storages[id_]
-        return _tensor_for(operand, storages)
+            _run(step, real)
+            for key in [key for key in memory if last_use.get(key) is step]:
+                del memory[key]
+        return real(operand.meta)
 
 
 def _steps_behind(operand: Operand) -> list[Step]:
@@ -112,18 +80,79 @@ def _steps_behind(operand: Operand) -> list[Step]:
         step = waiting.pop().writer
         if step is not None and step not in found:
             found.add(step)
-            waiting += step.operands
+            waiting += step.operands()
     return sorted(found, key=lambda step: step.number)
 
 
-def _storage_ids(step: Step) -> set[int]:
-    return {operand.storage_id for operand in step.operands} | set(step.new_storages.values())
+def _run(step: Step, real: Callable[[Tensor], Tensor]) -> None:
+    args, kwargs = torch_private.tree_map_only(Operand, lambda used: real(used.meta), (step.args, step.kwargs))
+    with torch.random.fork_rng(devices=[], enabled=step.seed is not None):
+        if step.seed is not None:
+            torch.default_generator.manual_seed(step.seed)
+        results, _ = torch_private.tree_flatten(step.function(*args, **kwargs))
+    for meta, result in zip(step.results, results, strict=False):
+        real(meta).copy_(result)
 
 
-def _tensor_for(operand: Operand, storages: dict[int, UntypedStorage]) -> Tensor:
-    if operand.storage_id not in storages:
-        memory = torch.empty(operand.nbytes, dtype=torch.uint8, device="cpu")
-        if operand.is_read:
-            memory.fill_(UNINITIALIZED_BYTE)
-        storages[operand.storage_id] = memory.untyped_storage()
-    return operand.layout.view(storages[operand.storage_id])
+def view_like(meta: Tensor, storage: UntypedStorage) -> Tensor:
+    """A tensor that views `storage` as `meta` views its own."""
+    return torch.empty(0, dtype=meta.dtype, device=storage.device).set_(storage, *_geometry(meta))
+
+
+def _geometry(meta: Tensor) -> tuple[Any, ...]:
+    return meta.storage_offset(), meta.shape, meta.stride()
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A tensor that one method has filled, as in `torch.empty(shape).normal_()`. Each block of rows has a seed."""
+
+    method: str
+    args: tuple[float, ...]
+    seed: int | None
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def read_into(self, target: Tensor, index: tuple[slice, ...]) -> None:
+        """Fill `target` with one region of the tensor, and draw only the blocks that it lies in."""
+        rows, start, stop = math.ceil(_BLOCK_SIZE / self.shape[1:].numel()), index[0].start, index[0].stop
+        for first in range(start - start % rows, stop, rows):
+            block = torch.empty(min(rows, self.shape[0] - first), *self.shape[1:], dtype=self.dtype, device="cpu")
+            random = (
+                {} if self.seed is None else {"generator": torch.Generator().manual_seed(self.seed + first // rows)}
+            )
+            getattr(block, self.method)(*self.args, **random)
+            wanted = block[(slice(max(start - first, 0), stop - first), *index[1:])]
+            target.narrow(0, max(first - start, 0), len(wanted)).copy_(wanted)
+
+
+@dataclass(frozen=True)
+class DirectRead:
+    """Values of which any region can be had alone, and the dtypes that they have been cast to since, in order."""
+
+    origin: Any
+    """A `Fill`, a tensor that is mapped from a file, or a lazy one: see `shards.read_into`."""
+    casts: tuple[torch.dtype, ...] = ()
+
+    def __call__(self, target: Tensor) -> None:
+        """Fill a plain tensor, or this rank's shard of a DTensor."""
+        local, index = shards.to_local(target).detach(), shards.slices(shards.shard_bounds(target))
+        if set(self.casts) <= {self.origin.dtype, local.dtype}:
+            shards.read_into(local, self.origin, index)
+            return
+        part = torch.empty(local.shape, dtype=self.origin.dtype, device="cpu")
+        shards.read_into(part, self.origin, index)
+        for dtype in self.casts:
+            part = part.to(dtype)
+        local.copy_(part)
+
+
+def direct_read(operand: Operand) -> DirectRead | None:
+    """The `DirectRead` that gives just this operand, if its last step is one."""
+    step, meta = operand.writer, operand.meta
+    if step is None or not isinstance(step.function, DirectRead):
+        return None
+    filled = step.args[0].meta
+    if filled.dtype != meta.dtype or _geometry(filled) != _geometry(meta):
+        return None
+    return DirectRead(step.function.origin, (*step.function.casts, meta.dtype))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from fabric._quantization.find import quantized_weights
-from fabric._quantization.sharded_weight import ShardedWeight
 from fabric._quantization.weight import UnshardedWeight
 
 _SOURCE = "_fabric_float_weight"
@@ -19,15 +18,15 @@ _SOURCE = "_fabric_float_weight"
 
 def keep_source(layer: nn.Module, weight: Tensor) -> None:
     """Remember the deferred weight whose place a quantized one is about to take."""
-    vars(layer)[_SOURCE] = [weight]  # in a list, since a deferred attribute would be given its values at once
+    vars(layer)[_SOURCE] = weight
 
 
-def take_sources(module: nn.Module) -> dict[str, Any]:
-    """What `keep_source` was given, by the names of the quantized weights. The layers then forget it."""
+def float_sources(module: nn.Module, unwritten: Callable[[torch.Size, torch.dtype], Tensor]) -> dict[Tensor, Any]:
+    """For each empty quantized weight, what `keep_source` was given, or a new tensor for an initializer to fill."""
     return {
-        prefix + weight.name: vars(weight.layer).pop(_SOURCE)[0]
-        for prefix, weight in quantized_weights(module)
-        if _SOURCE in vars(weight.layer)
+        weight.parameter: vars(weight.layer).pop(_SOURCE, unwritten(weight.shape, torch.float32))
+        for _, weight in quantized_weights(module)
+        if weight.parameter.is_meta
     }
 
 
@@ -43,16 +42,13 @@ class EmptyWeights:
 
     def __init__(self, module: nn.Module) -> None:
         self._weights = {weight.parameter: weight for _, weight in quantized_weights(module)}
-        sharded = [weight for weight in self._weights.values() if isinstance(weight, ShardedWeight)]
-        self.scales = {p for weight in sharded for p in weight.parameters().values()} - self._weights.keys()
-        """The parameters that get their values together with the packed ones."""
 
     def __contains__(self, parameter: Tensor) -> bool:
         return parameter in self._weights
 
-    def stand_in(self, parameter: Tensor, device: torch.device) -> Tensor:
-        """A floating-point tensor of the weight's own shape, for an initializer to fill."""
-        return torch.full(self._weights[parameter].shape, torch.nan, dtype=torch.float32, device=device)
+    def shape_of(self, parameter: Tensor) -> torch.Size:
+        """The shape of the values that a parameter stands for, be it packed or not."""
+        return self._weights.get(parameter, parameter).shape
 
     def fill(self, parameter: Tensor, values: Tensor) -> None:
         """Quantize the full values into the weight. If that cannot be done it stays empty, and must be loaded."""

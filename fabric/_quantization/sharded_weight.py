@@ -17,14 +17,13 @@ from fabric._core import quantized, shards
 from fabric._core.torch_private import dtensor_like, parameter_slots
 from fabric._quantization.weight import Parts, QuantizedWeight, UnshardedWeight
 
-_ATTRIBUTE = "_fabric_sharded_weights"
 _HAS_PROPERTY = "_fabric_has_property"
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def sharded_weights(layer: nn.Module) -> dict[str, "ShardedWeight"]:
     """The layer's own, by name."""
-    return vars(layer).get(_ATTRIBUTE, {})
+    return vars(layer).get(quantized.SHARDED_WEIGHTS, {})
 
 
 class ShardedWeight(QuantizedWeight):
@@ -52,7 +51,7 @@ class ShardedWeight(QuantizedWeight):
             vars(layer)["quant_state"] = None
         if not sharded_weights(layer):
             layer.register_state_dict_post_hook(_use_keys_of_parts)
-        vars(layer).setdefault(_ATTRIBUTE, {})[name] = self
+        vars(layer).setdefault(quantized.SHARDED_WEIGHTS, {})[name] = self
         layer.__class__ = _with_property(type(layer), name)  # type: ignore[arg-type]
 
     def _keep_small(self, parts: Parts) -> None:
@@ -143,7 +142,7 @@ def class_without_properties(kind: type[nn.Module]) -> type[nn.Module]:
 def set_state_and_rejoin(layer: nn.Module, state: dict[str, Any]) -> None:
     """Finishes unpickling a layer whose shards were gathered as it was pickled."""
     layer.__setstate__(state)
-    for weight in vars(layer).pop(_ATTRIBUTE).values():
+    for weight in vars(layer).pop(quantized.SHARDED_WEIGHTS).values():
         weight.rejoin()
 
 

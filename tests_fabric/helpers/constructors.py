@@ -9,6 +9,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from fabric._parallel.deferred import deferring
+from fabric._parallel.placement import is_deferred
+
 
 class InPlace(nn.Module):
     def __init__(self):
@@ -79,6 +82,9 @@ class Copied(nn.Module):
         self.wide = nn.Linear(9, 9, dtype=torch.float64).float()
         self.normed = parametrizations.weight_norm(nn.Linear(6, 10))
         self.spectral = parametrizations.spectral_norm(nn.Linear(6, 10))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            self.old_normed = nn.utils.weight_norm(nn.Linear(6, 10, bias=False))
         self.skipped = nn.utils.skip_init(nn.Linear, 6, 10, bias=False)
         nn.init.kaiming_normal_(self.skipped.weight)
 
@@ -115,11 +121,42 @@ class Unrecordable(nn.Module):
         self.through_numpy.weight.detach().numpy()[2] = 5
         self.large = nn.Linear(200, 100, bias=False)
         self.large.weight.data.add_(torch.from_numpy(np.ones((100, 200), "float32")))
-        self.viewed = nn.Linear(6, 6, bias=False)
-        self.row = self.viewed.weight[0]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            self.normed = nn.utils.weight_norm(nn.Linear(6, 10, bias=False))
 
 
 RECORDABLE = [InPlace, Initializers, Computed, Copied, Reseeded, OwnReset]
+
+
+def values_of(model):
+    """The state dict of a model that was built empty, in plain tensors."""
+    return {name: value.compute() if is_deferred(value) else value for name, value in model.state_dict().items()}
+
+
+def as_if_built_empty(build):
+    """A plain model, with the values that `build` gives under `init_module(empty_init=True)`. It must set a seed."""
+    with deferring():
+        values = values_of(build())
+    model = build()
+    model.load_state_dict(values)
+    return model
+
+
+def assert_initialised_like(found, build, samples=30):
+    """What is the same under every seed is equal. The rest has a mean and a spread like those of `build()`."""
+    states = []
+    for seed in range(samples):
+        torch.manual_seed(seed)
+        states.append(build().state_dict())
+    assert found.keys() == states[0].keys()
+    for name, values in found.items():
+        expected = torch.stack([state[name] for state in states])
+        assert (values.shape, values.dtype) == (expected.shape[1:], expected.dtype), name
+        is_constant = (expected == expected[0]).all(0)
+        if is_constant.all() and not torch.equal(values, expected[0]):  # drawn from a seed of the constructor's own
+            assert len(values.unique()) > 0.9 * values.numel() and 0.6 < values.std() / expected[0].std() < 1.6, name
+            continue
+        assert torch.equal(values[is_constant], expected[0][is_constant]), name
+        if not is_constant.all():
+            drawn, samples_drawn = values[~is_constant].double(), expected[:, ~is_constant].double()
+            for measure in (torch.mean, lambda x, dim: x.square().mean(dim).sqrt()):
+                usual = measure(samples_drawn, dim=-1)
+                assert (measure(drawn, dim=-1) - usual.mean()).abs() <= 5 * usual.std() + 1e-6, name

@@ -12,6 +12,7 @@ from fabric._core import optional
 from fabric.errors import ConfigError
 from fabric.plugins import BitsandbytesPrecision
 from fabric.strategies import DDPStrategy, FSDPStrategy, ZeROStrategy
+from tests_fabric.helpers.constructors import as_if_built_empty
 from tests_fabric.helpers.harness import assert_close, assert_same, on_ranks
 from tests_fabric.quantization.models import WIDTH, batch, bnb, float_model, output, train, trained
 
@@ -98,7 +99,8 @@ def _from_empty(fabric, path, mode):
             return float_model(seed)
 
     expected = output(by_hand(mode))
-    assert_close(output(fabric.setup(empty(seed=0))), expected)  # the constructor's values
+    initial = fabric.setup(as_if_built_empty(float_model))
+    assert_close(output(fabric.setup(empty(seed=0))), output(initial))
     early = empty(seed=1)
     fabric.load_raw(path, early)
     assert_close(output(fabric.setup(early)), expected)
@@ -159,7 +161,7 @@ def test_qlora_starts_from_the_loss_of_transformers_own_quantization(tmp_path):
 def test_fp8_from_an_empty_model(fabric):
     with fabric.init_module(empty_init=True):
         model = float_model()
-    assert_same(output(fabric.setup(model)), output(fabric.setup(float_model())))
+    assert_same(output(fabric.setup(model)), output(fabric.setup(as_if_built_empty(float_model))))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import nn
 from fabric import Fabric
 from fabric.errors import CheckpointError, ConfigError
 from fabric.strategies import FSDPStrategy, ModelParallelStrategy
+from tests_fabric.helpers.constructors import as_if_built_empty
 from tests_fabric.helpers.harness import JOBS, Job, assert_close, assert_same, on_gpus, on_ranks
 from tests_fabric.quantization.models import (
     BITSANDBYTES,
@@ -132,11 +133,15 @@ def test_quantizing_a_model_that_has_no_values_yet(fabric, tmp_path):
     fabric.save(tmp_path / "floats", {"model": float_model()})
     for form in formats():
         expected = output(quantized_model(form).to("cpu"))
-        with fabric.init_module(empty_init=True):
-            inside, after = quantized_model(form), float_model()
-        assert_close(output(fabric.setup(inside)), expected)
         if form in TORCHAO:
-            assert_close(output(fabric.setup(quantize(after, form))), expected)
+            with fabric.init_module(empty_init=True):
+                inside, after = quantized_model(form), float_model()
+            initial = output(quantize(as_if_built_empty(float_model), form)) if fabric.world_size > 1 else expected
+            assert_close(output(fabric.setup(inside)), initial)
+            assert_close(output(fabric.setup(quantize(after, form))), initial)
+        elif fabric.world_size > 1:
+            with pytest.raises(ConfigError, match="Pass empty_init=False"), fabric.init_module(empty_init=True):
+                quantized_model(form)
         with torch.device("meta"):
             on_meta = quantized_model(form)
         on_meta = fabric.setup(on_meta)

@@ -1,6 +1,7 @@
 """A model that is built empty is the model that its constructor builds."""
 
 import copy
+import gc
 import io
 import weakref
 from functools import partial
@@ -9,13 +10,16 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from fabric._core import torch_private
-from fabric._parallel import cpu_generator, deferred
-from fabric._parallel.deferred import deferred_parameters
+from fabric._parallel import dtensor_random, replay
+from fabric._parallel.deferred import deferring
+from fabric._parallel.placement import is_deferred
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies import ModelParallelStrategy
 from tests_fabric.helpers import constructors
+from tests_fabric.helpers.constructors import assert_initialised_like, values_of
 from tests_fabric.helpers.harness import Block, Job, TinyLM, assert_same, on_ranks, weights, whole
 
 
@@ -29,64 +33,87 @@ def eager(build):
     return built(build, torch.device("cpu"))
 
 
-class PeakMemory(torch_private.TorchDispatchMode):
-    """The most bytes that the results of operators have held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.storages, self.peak, self.drawn = weakref.WeakSet(), 0, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if type(result) is torch.Tensor and result.is_cpu:
-            self.storages.add(result.untyped_storage())
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
-            if torch.Tag.nondeterministic_seeded in func.tags:
-                self.drawn += result.numel()
-        return result
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
-def test_the_generator_skips_what_a_fill_would_draw(dtype):
-    drawn, skipped = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
-    for size in (32, 47, 545, 624, 59_999, 624 * 100, 2**19 - 1, 624 * 1000):
-        for fill in (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default):
-            tensor = fill(torch.empty(size, dtype=dtype), generator=drawn)
-            cpu_generator.skip(skipped, cpu_generator.count_draws(fill, tensor))
-            assert torch.equal(skipped.get_state(), drawn.get_state())
+WITH_MEMORY = {
+    constructors.Initializers: {"layers.3.weight"},  # `eye_` writes with `out=`
+    constructors.Computed: {"decay"},  # made from a vector
+    constructors.Copied: {
+        "normed.parametrizations.weight.original0",  # a column of norms
+        "old_normed.weight_g",
+        "spectral.parametrizations.weight.original",  # read thirty times
+    },
+    constructors.Unrecordable: {"through_numpy.weight", "large.weight"},
+}
 
 
 @pytest.mark.parametrize("build", [*constructors.RECORDABLE, constructors.Unrecordable])
-def test_the_values_and_the_random_state_are_the_constructors(build):
-    expected, state = eager(build), torch.get_rng_state()
-    model = built(build, deferred_parameters())
+def test_the_values_are_those_that_the_constructor_asks_for(build):
+    model = built(build, deferring())
+    state, found = torch.get_rng_state(), values_of(model)
     assert torch.equal(torch.get_rng_state(), state)
-    assert {deferred.is_deferred(parameter) for parameter in model.parameters()} == {build in constructors.RECORDABLE}
-    assert all(type(buffer) is torch.Tensor for buffer in model.buffers())
-    for name, value in model.state_dict().items():
-        assert torch.equal(value, expected.state_dict()[name]), name
-    assert torch.equal(torch.get_rng_state(), state)
+    assert_initialised_like(found, build)
+    assert_same(values_of(built(build, deferring())), found)
+    matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.dim() > 1}
+    has_memory = {name for name, matrix in matrices.items() if not is_deferred(matrix) or matrix.record.memory}
+    assert has_memory == WITH_MEMORY.get(build, set())
 
 
-def test_building_holds_a_few_tensors_and_draws_only_what_it_looks_at():
+def test_values_that_depend_on_each_other_do_so_exactly():
+    found = values_of(built(constructors.Initializers, deferring()))
+    assert found["layers.0.weight"].abs().max() <= 0.6 and found["layers.1.weight"].min() >= 1
+    torch.testing.assert_close(found["layers.2.weight"] @ found["layers.2.weight"].T, 4 * torch.eye(13))
+    found = values_of(built(constructors.InPlace, deferring()))
+    torch.testing.assert_close(found["qkv.weight"][:5, 1:].norm(dim=1), torch.ones(5), atol=0.2, rtol=0)
+    found = values_of(model := built(constructors.Computed, deferring()))
+    assert torch.equal(found["transposed"].T, found["step.weight"]) and torch.equal(
+        found["start"], found["step.weight"]
+    )
+    assert model.spread == found["scaled"].std().item()
+    found = values_of(built(constructors.Copied, deferring()))
+    assert torch.equal(found["encoder.layers.0.linear1.weight"], 3 * found["target.weight"])
+    assert torch.equal(found["rounded.weight"], found["rounded.weight"].bfloat16().float())
+
+
+def test_building_computes_nothing():
     def layer():
-        linear = nn.Linear(200, 200)
+        linear = nn.Linear(2**16, 2**16)
         nn.init.normal_(linear.weight, std=0.02)
+        linear.weight.data[0] /= 4
+        linear.scaled = nn.Parameter(torch.randn(2**16, 2**16).tril() * 0.1)
+        linear.adapter = nn.Parameter(linear.weight.new_zeros(4, 2**16))
         return linear
 
-    def looks():
-        linear = layer()
-        nn.init.orthogonal_(linear.weight)
-        linear.weight.data /= linear.weight.std()
-        linear.other = nn.Parameter(torch.randn(200, 200) * 0.1)
-        return linear
+    with mock.patch.object(replay, "replay", side_effect=AssertionError), deferring():
+        model = nn.Sequential(*[copy.deepcopy(layer()).double() for _ in range(3)])
+    assert all(is_deferred(parameter) and not parameter.is_meta for parameter in model.parameters())
 
-    with PeakMemory() as plain, deferred_parameters():
-        nn.Sequential(*[copy.deepcopy(layer()).double() for _ in range(20)])
-    with PeakMemory() as looking, deferred_parameters():
-        nn.Sequential(*[looks() for _ in range(20)])
-    assert plain.drawn < 1000 and plain.peak <= 4 * 200 * 200 * 4
-    assert looking.peak <= 8 * 200 * 200 * 4
+
+def test_no_two_blocks_of_random_weights_are_alike():
+    with deferring():
+        first, second = torch.empty(2**11, 2**9).normal_(), torch.empty(2**11, 2**9).normal_()
+    rows = torch.cat([first.compute(), second.compute()])
+    assert len(rows[:, :4].unique(dim=0)) == len(rows) and abs(rows.std() - 1) < 0.01
+
+
+class OwnKind(nn.Parameter):
+    """As bitsandbytes makes its parameters."""
+
+    def __new__(cls, data):
+        return torch.Tensor._make_subclass(cls, data)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: OwnKind(torch.empty(2, 2)),
+        lambda: setattr(torch.ones(2), "data", torch.randn(2, 2)),
+        lambda: nn.LazyLinear(3)(torch.ones(2)),
+        lambda: torch.empty(2, 2).resize_(9),
+    ],
+)
+def test_what_cannot_be_recorded_is_refused(build):
+    with pytest.raises(ConfigError, match="Pass empty_init=False"), deferring():
+        build()
+    assert not torch_private.dispatch_modes()
 
 
 def changed_afterwards(model):
@@ -99,70 +126,79 @@ def changed_afterwards(model):
     model.blocks[0].down.load_state_dict({"weight": torch.ones(8, 16), "bias": model.blocks[1].down.bias})
     model.extra = nn.Linear(3, 5, device=model.embed.weight.device)
     model.taken = nn.Linear(8, 8)
-    model.taken.weight.data = model.blocks[1].up.weight.data[8:].clone()
+    model.taken.weight = nn.Parameter(model.blocks[1].up.weight.data[8:].clone())
     model.register_buffer("start", model.embed.weight.detach().clone())
     return model.bfloat16().float()
 
 
 def test_a_deferred_model_can_be_used_before_set_up():
-    expected, model, file = eager(TinyLM), built(TinyLM, deferred_parameters()), io.BytesIO()
-    assert all(parameter.is_meta and isinstance(parameter, nn.Parameter) for parameter in model.parameters())
+    expected, model, file = eager(TinyLM), built(TinyLM, deferring()), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    expected.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert_same(model(torch.arange(5)), expected(torch.arange(5)))
     assert model.frozen.bias.tolist() == model.frozen.bias.numpy().tolist() == expected.frozen.bias.tolist()
-    torch.save(model.state_dict(), file)
-    assert_same(torch.load(io.BytesIO(file.getvalue())), expected.state_dict())
-    plain = nn.Parameter(torch.zeros(1))
-    plain.data = model.embed.weight.data
-    plain.data.mul_(2)
-    assert torch.equal(plain, 2 * expected.embed.weight) and torch.equal(plain, model.embed.weight)
     assert model.frozen.weight.data_ptr() == model.frozen.weight.data.untyped_storage().data_ptr() != 0
     assert "size=(11, 8)" in repr(model.embed.weight)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        expected.embed.weight.data = model.embed.weight.data
+
+    for either in (expected, model):
+        optimizer = torch.optim.SGD(either.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            either(torch.arange(5)).square().mean().backward()
+            optimizer.step()
+    assert_same(values_of(model), expected.state_dict())
+
+
+def _everything():
+    large = nn.Sequential(Block(400), nn.Linear(401, 16, dtype=torch.float64), nn.Linear(8, 400, dtype=torch.bfloat16))
+    return nn.Sequential(*(build() for build in [*constructors.RECORDABLE, TinyLM]), large.float())
 
 
 @on_ranks(["fsdp1", "fsdp3", "tp2x2-fsdp"])
-def test_set_up_gives_rank_zeros_eager_values_on_any_ranks(fabric):
-    def everything():
-        return nn.Sequential(*(build() for build in [*constructors.RECORDABLE, TinyLM]))
+def test_set_up_gives_rank_zeros_values_on_any_ranks(fabric):
+    for build in (_everything, constructors.Unrecordable):
+        expected = values_of(built(build, deferring()))
+        model = fabric.setup(built(build, fabric.init_module(empty_init=True), seed=fabric.global_rank))
+        assert_same(weights(model), expected)
+        assert not any(map(is_deferred, model.buffers()))
 
-    expected = eager(everything)
-    model = fabric.setup(built(everything, fabric.init_module(empty_init=True), seed=fabric.global_rank))
-    assert_same(weights(model), expected.state_dict())
-    assert model[0].head.weight is model[0].embed.weight
-
-    expected = changed_afterwards(eager(TinyLM))
+    expected = values_of(changed_afterwards(built(TinyLM, deferring())))
     model = changed_afterwards(built(TinyLM, fabric.init_module(empty_init=True), seed=fabric.global_rank))
-    assert_same(weights(fabric.setup(model)), expected.state_dict())
+    model = fabric.setup(model)
+    assert_same(weights(model), expected)
+    assert model.head.weight is model.embed.weight
 
 
-@on_ranks(["fsdp3", "tp2x2-fsdp"])
-def test_a_rank_draws_only_its_own_rows_of_a_random_weight(fabric):
+@on_ranks(["fsdp3"])
+def test_a_rank_draws_only_its_own_rows_and_receives_none(fabric):
     def build():
-        model = nn.Sequential(
-            Block(400), nn.Linear(401, 16, dtype=torch.float64), nn.Linear(8, 400, dtype=torch.bfloat16)
-        )
-        nn.init.normal_(model[0].up.weight, 1, 0.02)
-        nn.init.normal_(model[2].weight)
-        return model.float()
+        model = nn.Sequential(nn.Linear(2**9, 9 * 2**9), nn.LayerNorm(8))
+        nn.init.normal_(model[0].weight, 1, 0.02)
+        return model.double()
 
     model = built(build, fabric.init_module(empty_init=True), seed=fabric.global_rank)
-    with PeakMemory() as seen:
+    drawn, normal_ = [], torch.Tensor.normal_
+
+    def counted(tensor, *args, **kwargs):
+        drawn.append(tensor.numel())
+        return normal_(tensor, *args, **kwargs)
+
+    with mock.patch.object(torch.Tensor, "normal_", counted), mock.patch.object(replay, "replay", None):
         model = fabric.setup(model)
-    assert seen.drawn < 0.51 * sum(parameter.numel() for parameter in model.parameters())
-    assert_same(weights(model), eager(build).state_dict())
+    assert sum(drawn) == model[0].weight.numel() / 3
+    assert_same(weights(model), values_of(built(build, deferring())))
 
 
 @on_ranks(["fsdp2"])
-def test_small_tensors_that_are_replayed_share_their_collectives(fabric):
-    def collectives(layers):
-        model = built(lambda: nn.Sequential(*[nn.LayerNorm(8) for _ in range(layers)]), fabric.init_module(True))
-        comm = type(fabric.strategy.comm)
-        with mock.patch.object(
-            comm, "broadcast_coalesced", autospec=True, side_effect=comm.broadcast_coalesced
-        ) as sent:
-            fabric.setup(model)
-        return sent.call_count
-
-    assert collectives(2) == collectives(9)
+def test_an_optimizer_that_makes_its_state_at_once(fabric):
+    model = built(partial(Block, 6), fabric.init_module(empty_init=True))
+    model, optimizer = fabric.setup(model, torch.optim.Adagrad(model.parameters(), initial_accumulator_value=2))
+    assert all(whole(state["sum"]).eq(2).all() for state in optimizer.state.values())
+    assert not any(is_deferred(state["sum"].to_local()) for state in optimizer.state.values())
+    with pytest.raises(UsageError, match="after the block"), fabric.init_module(empty_init=True):
+        fabric.setup(Block(6))
 
 
 class ResetOnly(nn.Module):
@@ -184,10 +220,10 @@ def test_the_users_own_initializers_run_and_what_has_no_values_is_named(fabric, 
         model = nn.Sequential(ResetOnly(), nn.Linear(4, 6), ResetOnly(), nn.utils.skip_init(nn.Linear, 4, 6))
     model[1].reset_parameters = lambda: nn.init.constant_(model[1].weight, 4)
     if fabric.is_global_zero:
-        torch.save({"2.gain": torch.full((6,), 5.0)}, tmp_path / "gain.pt")
+        torch.save({"2.layer.weight": torch.full((6, 4), 5.0)}, tmp_path / "gain.pt")
     fabric.load_raw(tmp_path / "gain.pt", model, strict=False)
     found = weights(fabric.setup(model))
-    constants = {"0.layer.weight": 2, "0.gain": 3, "1.weight": 4, "2.layer.weight": 2, "2.gain": 5}
+    constants = {"0.layer.weight": 2, "0.gain": 3, "1.weight": 4, "2.layer.weight": 5, "2.gain": 3}
     for name, values in found.items():
         assert values.dtype == torch.bfloat16
         assert (values == constants[name]).all() if name in constants else 0 < values.abs().max() <= 0.5
@@ -207,9 +243,12 @@ def test_a_layer_built_on_the_device_takes_no_memory_there(fabric):
         model.unsharded = nn.Parameter(torch.tensor(2.5, device=device))
         return model
 
-    expected, model = eager(build), built(partial(build, fabric.device), fabric.init_module(empty_init=True))
-    assert model.weight.is_meta
-    assert_same(weights(fabric.setup(model)), expected.state_dict())
+    model = built(partial(build, fabric.device), fabric.init_module(empty_init=True))
+    assert is_deferred(model.weight) and model.weight.device == fabric.device
+    assert_same(weights(fabric.setup(model)), values_of(built(build, deferring())))
+    moved = built(TinyLM, fabric.init_module(empty_init=True)).to(fabric.device)
+    assert is_deferred(moved.head.weight) and moved.head.weight is moved.embed.weight
+    assert moved(torch.arange(5, device=fabric.device)).device == fabric.device
 
 
 def _rearranging(model, mesh):
@@ -223,12 +262,12 @@ def _rearranging(model, mesh):
 
 
 def _rearranged(fabric):
-    expected = eager(partial(Block, 6))
+    expected = values_of(built(partial(Block, 6), deferring()))
     model = built(partial(Block, 6), fabric.init_module(empty_init=True))
     with pytest.raises(ConfigError, match="changed 'up.bias' in place, which has no effect"):
         fabric.setup(model)
     model = fabric.setup(model)
-    assert_same(whole(model.up[0].weight), expected.up.weight)
+    assert_same(whole(model.up[0].weight), expected["up.weight"])
     with pytest.raises(UsageError, match="^'down.weight', 'down.bias' "):
         model(torch.ones(6))
 
@@ -251,4 +290,19 @@ def test_initialising_after_set_up_gives_the_values_of_one_process(fabric):
         return weights(model)
 
     model = fabric.setup(built(TinyLM, fabric.init_module(empty_init=True)))
-    assert_same(initialised(model), initialised(eager(TinyLM)))
+    plain = eager(TinyLM)
+    plain.load_state_dict(weights(model))
+    assert_same(initialised(model), initialised(plain))
+
+
+@pytest.mark.skipif("config.getoption('--on-gpus')", reason="only shards on the CPU need the handlers")
+@on_ranks(["fsdp2"])
+def test_dtensor_has_its_own_handlers_back_once_the_model_is_freed(fabric):
+    model = nn.Linear(4, 4)
+    model.weight = nn.Parameter(distribute_tensor(model.weight.data, init_device_mesh("cpu", (2,)), [Shard(0)]))
+    with mock.patch.object(dtensor_random, "_models", weakref.WeakSet()):
+        dtensor_random.serve(model)
+        assert torch.ops.aten.normal_.default in torch_private.dtensor_handlers()
+        del model
+        gc.collect()
+    assert torch.ops.aten.normal_.default not in torch_private.dtensor_handlers()
