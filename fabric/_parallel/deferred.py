@@ -3,7 +3,8 @@
 Inside `deferring()`, a floating-point `torch.empty`, and any other new floating-point matrix, is a `DeferredTensor`.
 That is a tensor subclass which records what is done to it, inside the block and after it:
 
-- A view, a copy and a write in place are recorded. So is an operation that makes matrices from deferred tensors alone.
+- A view, a copy and a write in place are recorded. Inside the block, so is an operation that makes matrices from
+  deferred tensors alone, such as `torch.randn(m, n) * 0.02`.
 - Any other operation needs values, which are computed for it from the record (`replay`) and then dropped.
 - Code that reaches a tensor's memory, as NumPy does, gives it memory for good.
 
@@ -63,9 +64,9 @@ class _DeferNewTensors(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if DeferredTensor in types:
-            return _dispatch(func, args, kwargs)
+            return _dispatch(func, args, kwargs, in_block=True)
         is_factory = "device" in kwargs and (func.overloadpacket in _ALLOCATING or not _tensors_in(args))
-        if is_factory and not types and (deferred := _defer_results(func, args, kwargs)) is not None:
+        if is_factory and not types and (deferred := _defer_results(func, args, kwargs, in_block=True)) is not None:
             return deferred
         return func(*args, **kwargs)
 
@@ -108,7 +109,7 @@ class DeferredTensor(Tensor):
     @classmethod
     @override
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatch(func, args, kwargs or {})
+        return _dispatch(func, args, kwargs or {}, in_block=False)
 
     def operand(self) -> Operand:
         """This tensor as it is now."""
@@ -195,10 +196,12 @@ def load_later(tensor: Any, stored: Any) -> None:
     tensor.record.is_loaded = True
 
 
-def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any], in_block: bool) -> Any:
     """Record or run an operator that has a deferred tensor among its arguments."""
     if operator is torch.ops.prim.device.default:
         return args[0].record.device
+    if operator is aten.detach.default:  # as for each `.data`, and each entry of a state dict
+        return DeferredTensor(args[0].meta_tensor, args[0].record)
     if torch.Tag.inplace_view in operator.tags:
         return _reshape_in_place(operator, args, kwargs)
     name = operator.overloadpacket.__name__
@@ -207,7 +210,7 @@ def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     written = torch_private.written_arguments(operator, args, kwargs)
     if operator.namespace == "c10d":  # a collective writes without saying so
         written = _tensors_in(args)
-    elif not written and (results := _defer_results(operator, args, kwargs)) is not None:
+    elif not written and (results := _defer_results(operator, args, kwargs, in_block)) is not None:
         return results
     elif len(written) == 1 and written[0] is args[0] and _is_worth_recording(operator, *_tensors_in((args, kwargs))):
         return _record_write(operator, args, kwargs)
@@ -235,7 +238,7 @@ def _reshape_in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tenso
     return tensor
 
 
-def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any], in_block: bool) -> Any:
     """The results of an operator that writes to no argument, as deferred tensors. None if it is to run now."""
     inputs, allocates = _tensors_in((args, kwargs)), operator.overloadpacket in _ALLOCATING
     deferred = [tensor for tensor in inputs if isinstance(tensor, DeferredTensor)]
@@ -264,7 +267,7 @@ def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _record_write(aten.copy_.default, (DeferredTensor(results, Record(device)), args[0]), {})
     if allocates:
         return DeferredTensor(results, Record(device))
-    if any(meta.dim() < 2 for meta in metas):
+    if not in_block or any(meta.dim() < 2 for meta in metas):
         return None
     step = _step(operator, args, kwargs if inputs else kwargs | {"dtype": metas[0].dtype}, metas)
     return tree_map_only(Tensor, lambda meta: DeferredTensor(meta, Record(device, step)), results)

@@ -191,7 +191,7 @@ def materialize(
     empty.allocate_unsharded(module, allocate)
     with keep_tied(module):
         torch_private.map_module_tensors(module, allocate)
-    comm.run_or_raise_all(lambda: [read(parameter_in(slot)) for slot, read in reads.items()])
+    comm.run_or_raise_all(lambda: _read_shards(reads))
     packed = empty.EmptyWeights(module)
     for slot in written:
         parameter, values = parameter_in(slot), _from_rank_zero(slot, sources[slot], device, comm)
@@ -219,6 +219,11 @@ def _agree(
     chosen = [own[index] if index in in_files else fill for index, fill in enumerate(fills)]
     reads = {slot: read for slot, read in zip(slots, chosen, strict=True) if read}
     return reads, [slot for slot, written in zip(slots, is_written, strict=True) if written and slot not in reads]
+
+
+def _read_shards(reads: dict[Slot, DirectRead]) -> None:
+    for slot, read in reads.items():
+        read(parameter_in(slot))
 
 
 def _from_rank_zero(slot: Slot, source: DeferredTensor, device: torch.device, comm: Communicator) -> Tensor:

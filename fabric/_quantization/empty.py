@@ -24,7 +24,7 @@ def keep_source(layer: nn.Module, weight: Tensor) -> None:
 def float_sources(module: nn.Module, unwritten: Callable[[torch.Size, torch.dtype], Tensor]) -> dict[Tensor, Any]:
     """For each empty quantized weight, what `keep_source` was given, or a new tensor for an initializer to fill."""
     return {
-        weight.parameter: vars(weight.layer).pop(_SOURCE, unwritten(weight.shape, torch.float32))
+        weight.parameter: vars(weight.layer).get(_SOURCE, unwritten(weight.shape, torch.float32))
         for _, weight in quantized_weights(module)
         if weight.parameter.is_meta
     }
@@ -53,6 +53,7 @@ class EmptyWeights:
     def fill(self, parameter: Tensor, values: Tensor) -> None:
         """Quantize the full values into the weight. If that cannot be done it stays empty, and must be loaded."""
         weight = self._weights[parameter]
+        vars(weight.layer).pop(_SOURCE, None)
         if weight.can_quantize() and not values.isnan().any():
             with torch.no_grad():
                 weight.write(weight.quantize(values))

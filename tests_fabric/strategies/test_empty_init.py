@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
+from fabric import Fabric
 from fabric._core import torch_private
 from fabric._parallel import dtensor_random, replay
 from fabric._parallel.deferred import deferring
@@ -189,6 +191,25 @@ def test_a_rank_draws_only_its_own_rows_and_receives_none(fabric):
         model = fabric.setup(model)
     assert sum(drawn) == model[0].weight.numel() / 3
     assert_same(weights(model), values_of(built(build, deferring())))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("init", [True, "pissa", "olora"])
+@pytest.mark.parametrize("inside", [True, False])
+def test_peft_initialises_an_adapter_on_an_empty_base(inside, init):
+    peft, hf = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 32}
+
+    def base():
+        torch.manual_seed(0)
+        return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, pad_token_id=0, **sizes))
+
+    model = built(base, deferring())
+    with deferring() if inside else nullcontext():
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=init))
+    model, tokens = Fabric(accelerator="cpu").setup(model), torch.arange(8)[None]
+    torch.testing.assert_close(model(tokens).logits, constructors.as_if_built_empty(base)(tokens).logits)
+    assert all(weight.std() > 0.01 for name, weight in model.named_parameters() if "lora_A" in name)
 
 
 @on_ranks(["fsdp2"])
