@@ -103,13 +103,14 @@ def _reset_parameters(model: nn.Module, sources: Sources) -> None:
     """
     unwritten = {tensor for tensor, source in sources.items() if not _is_written(source)}
     unloaded = {tensor for tensor, source in sources.items() if not source.record.is_loaded}
-    if len(unloaded) == len(sources) and any(isinstance(tensor, DeferredTensor) for tensor in sources):
-        unloaded.update(named_tensors(model).values())  # the vectors that have had memory from the start
+    nothing_is_loaded = len(unloaded) == len(sources) and any(isinstance(tensor, DeferredTensor) for tensor in sources)
     for module in _children_first(model):
         if (reset := torch_private.initializer(module)) is None:
             continue
         is_assigned = any(reset is attribute for attribute in vars(module).values())
         is_torchs = (getattr(reset, "__module__", None) or "").startswith("torch.")
+        if is_assigned and nothing_is_loaded:  # a vector such as `torch.ones(n)` has had memory from the start
+            unloaded.update(parameter for parameter in module.parameters(recurse=False) if parameter.dim() < 2)
         has_unwritten = not unwritten.isdisjoint(module.parameters(recurse=False))
         wanted = unloaded if is_assigned or (has_unwritten and not is_torchs) else unwritten
         if wanted and not wanted.isdisjoint(named_tensors(module).values()):

@@ -257,6 +257,19 @@ def test_the_users_own_initializers_run_and_what_has_no_values_is_named(fabric, 
         fabric.setup(model)(torch.ones(6))
 
 
+def test_reset_parameters_reaches_its_own_vectors_and_spares_a_part_that_has_values():
+    with deferring():
+        model = ResetOnly()
+        model.norm = nn.Module()
+        model.norm.weight = nn.Parameter(torch.ones(3))
+    model.norm.reset_parameters = lambda: nn.init.constant_(model.norm.weight, 7)
+    model.layer = nn.Linear(4, 6)
+    pretrained = model.layer.weight.detach().clone()
+    found = weights(Fabric(accelerator="cpu").setup(model))
+    assert found["gain"].eq(3).all() and found["norm.weight"].eq(7).all()
+    assert torch.equal(found["layer.weight"], pretrained)
+
+
 @on_ranks(["fsdp2"])
 def test_a_layer_built_on_the_device_takes_no_memory_there(fabric):
     def build(device="cpu"):
