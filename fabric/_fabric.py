@@ -35,7 +35,6 @@ from fabric._launch import signals
 from fabric._launch.environment import ClusterEnvironment
 from fabric._lightning.hints import with_hints
 from fabric._lightning.table import FABRIC_ATTRIBUTES
-from fabric._parallel.deferred import deferred_parameters
 from fabric._parallel.placement import keep_tied
 from fabric._report.report import Report
 from fabric._report.usage import gather_usage
@@ -532,7 +531,9 @@ class Fabric:
             ```
         """
         if self._strategy.shards_model and empty_init:
-            device_context: Any = deferred_parameters()
+            from fabric._parallel.deferred import deferring
+
+            device_context: Any = deferring()
         elif self._strategy.shards_model or self._strategy.precision.shrinks_model:
             device_context = nullcontext()  # the model may not fit on the device yet, so it stays on the CPU
         else:

@@ -23,7 +23,7 @@ from fabric._core import quantized, shards, tree
 from fabric._core.torch_private import copy_state_dict_metadata, uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup
-from fabric._parallel.init import check_initialized
+from fabric._parallel.placement import is_empty
 from fabric._quantization.find import weight_keys
 from fabric._quantization.optimizer_state import with_plain_shards
 from fabric._step import progress
@@ -246,6 +246,8 @@ def _detach(tensor: Tensor) -> Tensor:
 def _check_has_values(module: nn.Module, path: tree.Path) -> None:
     wrapper = uncompiled(module)
     if isinstance(wrapper, FabricModule) and wrapper._fabric_grad_sync.needs_init:
+        from fabric._parallel.init import check_initialized
+
         check_initialized(wrapper.module)
     for name, parameter in original(module).named_parameters():
         if shards.is_sharded(parameter) and quantized.is_quantized_wrapper(shards.to_local(parameter)):
@@ -253,7 +255,7 @@ def _check_has_values(module: nn.Module, path: tree.Path) -> None:
                 f"{tree.show_path((*path, name), 'state')} is a DTensor of quantized shards, which could not be loaded "
                 "again. Shard a quantized model with strategy='fsdp', or save it before it is quantized."
             )
-    if empty := [name for name, parameter in original(module).named_parameters() if parameter.is_meta]:
+    if empty := [name for name, parameter in original(module).named_parameters() if is_empty(parameter)]:
         raise UsageError(
             f"{tree.show_path((*path, empty[0]), 'state')} is on the meta device, so it has no values to save. "
             "Set the model up, or load it, first."

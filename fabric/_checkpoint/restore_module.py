@@ -24,6 +24,7 @@ from fabric._checkpoint.storage import wrap_errors
 from fabric._core import shards, torch_private, tree
 from fabric._parallel import deferred
 from fabric._parallel.full_weights import ShardFullTensors
+from fabric._parallel.placement import is_deferred
 from fabric._quantization.loading import QuantizedLoad
 from fabric.errors import CheckpointError, CheckpointKeyError
 
@@ -109,7 +110,7 @@ class ModuleLoad:
 
     def _waits_for_set_up(self, tensor: Tensor) -> bool:
         is_empty_parameter = type(tensor) is nn.Parameter and tensor.is_meta and tensor.numel() > 0
-        return deferred.is_deferred(tensor) or (is_empty_parameter and self._source.strategy.shards_model)
+        return is_deferred(tensor) or (is_empty_parameter and self._source.strategy.shards_model)
 
     def _check_fit(self, live: dict[str, Any], found: dict[str, Any], path: tree.Path) -> None:
         source = self._source
@@ -200,7 +201,7 @@ class ModuleLoad:
         for key in self._unread:
             target = self.targets[key].detach()
             # Loading code may change what it is given, and a copy of a deferred tensor costs nothing.
-            self._values[key] = target.clone() if deferred.is_deferred(target) else target
+            self._values[key] = target.clone() if is_deferred(target) else target
 
     def _load_into(self, module: nn.Module, values: Any) -> None:
         if not (self._omitted and self._source.strict):
@@ -218,7 +219,7 @@ class ModuleLoad:
         copy_all = self._source.mapped and not self._source.strategy.shards_model
         used = set()
         for key, tensor in self.targets.items():
-            if tensor.is_meta and not shards.is_sharded(tensor) and not deferred.is_deferred(tensor):
+            if tensor.is_meta and not shards.is_sharded(tensor) and not is_deferred(tensor):
                 memory = tensors.memory_key(self._values[key])
                 # Weights that were tied when saved, and are not tied here, must not share memory.
                 must_copy = memory in used or (copy_all and key not in self._in_memory)

@@ -19,7 +19,7 @@ from typing_extensions import override
 from fabric._checkpoint import plain_data
 from fabric._checkpoint.lazy_tensor import LazyTensor, is_tensor
 from fabric._core import quantized, shards, tree
-from fabric._parallel import deferred
+from fabric._parallel.placement import is_deferred
 
 CPU = torch.device("cpu")
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -115,7 +115,7 @@ def read_all(saved: Any, copy_mapped: bool) -> Any:
 
 def memory_key(tensor: Tensor) -> Any:
     """A value that is equal for two views of the same memory, such as a state dict gives for tied weights."""
-    if deferred.is_deferred(tensor):
+    if is_deferred(tensor):
         return id(tensor)
     has_pointer = tensor.device.type not in ("meta", "xla") and tensor.layout == torch.strided and tensor.numel()
     if not has_pointer or not tensor.data_ptr():  # a subclass that wraps other tensors has a null pointer

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core import float8, weight_dtypes
+from fabric._core import weight_dtypes
 from fabric._core.casting import cast_tensors, explaining_dtype_errors
 from fabric._core.config import PRECISIONS, PrecisionName, choose
 from fabric._core.optional import require
@@ -125,6 +125,8 @@ class Precision:
         transformers or diffusers gets the dtypes of its `from_pretrained(dtype=...)`. Quantized weights keep theirs.
         """
         if self.precision == "fp8-mixed":
+            from fabric._core import float8
+
             float8.convert_linear_layers(module, self.device_type or "cpu")
         if self.mixed:
             weight_dtypes.convert_trainable(module)

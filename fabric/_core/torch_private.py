@@ -26,6 +26,7 @@ foreach_unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
 # Nested data as a list of leaves and back. These know the classes that other libraries register with torch.
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
+tree_map_only = _pytree.tree_map_only
 
 
 # Tensors
@@ -95,18 +96,6 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
-def can_become_another(tensor: Any) -> bool:
-    """Whether `become` is safe: no view of the tensor exists, and no autograd graph holds it."""
-    return tensor._use_count() == 1
-
-
-def become(tensor: Tensor, other: Tensor) -> None:
-    """`torch.utils.swap_tensors`, but also for a tensor that has weak references, as an LSTM's weights do."""
-    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
-    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
-    torch._C._swap_tensor_impl(tensor, other)
-
-
 # Operators, below autograd
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -118,33 +107,9 @@ PARAMETER_FLAG = "_is_param"
 """The attribute by which an instance of a tensor subclass counts as an `nn.Parameter`."""
 
 
-def wrapper_like(subclass: type[Any], like: Tensor) -> Any:
-    """An instance of a tensor subclass that has no memory, and looks like the given tensor."""
-    return Tensor._make_wrapper_subclass(
-        subclass, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
-    )
-
-
-def on_data_assignment(callback: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
-    """Call `callback(tensor, data)` before `tensor.data = data`, if one of them has a `__torch_dispatch__`.
-
-    That method does not see the assignment. This adds a kernel to the operator by which torch checks it, for as long
-    as the result is kept.
-    """
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def _notify_and_check(tensor: Tensor, data: Tensor) -> bool:
-        callback(tensor, data)
-        return check.decompose(tensor, data)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(check, _notify_and_check, "PythonTLSSnapshot")
-    return library
-
-
-def dispatches_itself(subclass: type[Tensor]) -> bool:
-    """Whether a tensor subclass has a `__torch_dispatch__` of its own."""
-    return subclass.__torch_dispatch__ is not Tensor.__torch_dispatch__
+def subclass_with_own_device(subclass: type[Any], meta: Tensor) -> Any:
+    """An instance of a tensor subclass around a meta tensor. Its `__torch_dispatch__` is asked for its device."""
+    return Tensor._make_subclass(subclass, meta, dispatch_device=True)
 
 
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -157,34 +122,9 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[
     return [leaf for leaf in _pytree.tree_leaves(written) if isinstance(leaf, Tensor)]
 
 
-def only_makes_views(operator: Any) -> bool:
-    """Whether an operator never touches values. A composite one, such as `reshape`, may make a copy instead."""
-    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
-    return not is_composite and (operator.is_view or torch.Tag.inplace_view in operator.tags)
-
-
-def is_conversion(operator: Any) -> bool:
-    """Whether this is the operator by which `Tensor.to` makes a copy."""
-    return operator is torch.ops.aten._to_copy.default
-
-
-# The CPU generator, whose state has two counters at bytes 8 and 16, and then 624 words in 8 bytes each
-
-
-def twister_state(generator: torch.Generator) -> tuple[Any, int]:
-    """The generator's words as a NumPy array, and how many of them it has used."""
-    state = generator.get_state().numpy()
-    return state[24 : 24 + 8 * 624].view("uint64").astype("uint32"), 625 - int(state[8:12].view("int32")[0])
-
-
-def set_twister_state(generator: torch.Generator, words: Any, used: int) -> None:
-    """The reverse of `twister_state`."""
-    state = generator.get_state()
-    fields = state.numpy()
-    fields[8:12].view("int32")[0] = 625 - used
-    fields[16:24].view("uint64")[0] = used
-    fields[24 : 24 + 8 * 624].view("uint64")[:] = words
-    generator.set_state(state)
+def makes_a_copy(operator: Any) -> bool:
+    """Whether this is `clone`, or the operator by which `Tensor.to` makes a copy."""
+    return operator in (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 
 
 # DTensors

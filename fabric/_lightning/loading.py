@@ -12,8 +12,8 @@ from fabric._checkpoint import reading, single_file, tensors
 from fabric._checkpoint.storage import StoragePath, wrap_errors
 from fabric._checkpoint.version import KEY
 from fabric._comm.communicator import Communicator
-from fabric._parallel import deferred, init
-from fabric._parallel.placement import named_tensors
+from fabric._parallel import init
+from fabric._parallel.placement import has_empty_tensors
 from fabric.errors import CheckpointNotFoundError
 
 
@@ -66,7 +66,7 @@ def _load_distributed_checkpoint(checkpoint_folder: str | os.PathLike[str], weig
 
 def _materialize_meta_tensors(module: nn.Module, device: torch.device | str | int) -> None:
     """Give the module's empty tensors memory on `device`, and their initial values. Other tensors keep theirs."""
-    if any(tensor.is_meta or deferred.is_deferred(tensor) for tensor in named_tensors(module).values()):
+    if has_empty_tensors(module):
         device = torch.device(device)
         init.materialize(module, device, Communicator.local(device))
         init.check_initialized(module)

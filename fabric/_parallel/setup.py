@@ -7,7 +7,7 @@ reduced. Any stage may replace parameters, so the pipeline reports which one too
 optimizers are pointed at the new ones. Parts of the module that were set up earlier are hidden from every stage.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,14 +25,12 @@ from fabric._core.torch_private import (
     is_managed_by_fsdp,
     parameter_slots,
     uncompiled,
-    without_wrapper_names,
 )
-from fabric._parallel import init, placement, sharded_random
+from fabric._parallel import placement
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Mesh
-from fabric._parallel.placement import Slot
+from fabric._parallel.placement import Slot, parameter_in, slots_by_name
 from fabric._parallel.rank_random import RankRandom
-from fabric._quantization import setup as quantization
 from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError
 
@@ -81,36 +79,62 @@ def setup_module(
         before = _Parameters(module)
         entry = _replaced(entry, strategy.precision.convert_module(module), "convert_module")
         module = uncompiled(entry)
-        quantization.prepare_layers(module, device, move=move and not strategy.shards_model)
+        if quantization := placement.quantization_for(module):
+            quantization.prepare_layers(module, device, move=move and not strategy.shards_model)
         if move and not strategy.shards_model:  # a model that is to be sharded may not fit on the device yet
             placement.move(module, device)
-        # XLA shards tensors that have values, so its strategy materializes the module itself.
-        initial = None if device.type == "xla" else stack.enter_context(init.InitialValues(module))
+        materialize = _take_initial_values(strategy, module, stack)
         if strategy.sync_module_states:
             placement.sync_module_states(module, comm)
-        needs_init = any(tensor.is_meta for tensor in placement.named_tensors(module).values())
         set_up_batch_norm(strategy, module, sync_batchnorm)  # first, so that an activation checkpoint goes around it
 
         entry = _replaced(entry, strategy.parallelize(module), "parallelize_fn")
         module = uncompiled(entry)
-        quantization.check_after_parallelize(module)
+        if quantization:
+            quantization.check_after_parallelize(module)
         before.tie_again(module)
         if strategy.sync_module_states and comm.size > 1:
             placement.check_same_tensors(module, comm, _SAME_PARAMETERS)
         if move and strategy.shards_model:
             placement.move(module, device)
-        init.materialize(module, device, comm, strategy.offloads_to_cpu, initial)
-        init.prepare_shards(module)
+        # `parallelize_fn` may have added the first empty parameter.
+        materialize = materialize or _take_initial_values(strategy, module, stack)
+        needs_init = materialize is not None and materialize(module)
         _sync_random_state(strategy)
         strategy.rank_random.compare_seeds()
         if strategy.shards_model:
-            sharded_random.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
+            _prepare_shards(strategy, module)
 
         grad_sync = strategy.grad_sync(module)
         grad_sync.needs_init = needs_init
         if has_hidden_parts:
             grad_sync.fix_submodules()
         return SetupResult(entry, grad_sync, *before.relink(module))
+
+
+def _take_initial_values(
+    strategy: Parallelism, module: nn.Module, stack: ExitStack
+) -> Callable[[nn.Module], bool] | None:
+    """If the module was built empty, the function that fills it once it is sharded, and says whether values lack."""
+    if not placement.has_empty_tensors(module):
+        return None
+    from fabric._parallel import init
+
+    comm, device = strategy.comm, strategy.root_device
+    if device.type == "xla" and strategy.shards_model:  # XLA shards only tensors that have values
+        lacks_values = init.materialize(module, torch.device("cpu"), comm)
+        return lambda _: lacks_values
+    initial = stack.enter_context(init.InitialValues(module, device))
+    return lambda sharded: init.materialize(sharded, device, comm, strategy.offloads_to_cpu, initial)
+
+
+def _prepare_shards(strategy: Parallelism, module: nn.Module) -> None:
+    """Make `load_state_dict`, `nn.init` and dropout do to a sharded model what they do to a plain one."""
+    from fabric._parallel import dtensor_random, full_weights, sharded_random
+
+    full_weights.accept_full_tensors(module)
+    dtensor_random.serve(module)
+    sharded_random.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
 
 
 def set_up_batch_norm(strategy: Parallelism, module: nn.Module, sync: bool) -> None:
@@ -152,12 +176,12 @@ class _Parameters:
 
     def __init__(self, module: nn.Module) -> None:
         self._slots: dict[Tensor, list[tuple[Slot, str]]] = {}
-        for name, slot in _slots_by_name(module).items():
-            self._slots.setdefault(_parameter_in(slot), []).append((slot, name))
+        for name, slot in slots_by_name(module).items():
+            self._slots.setdefault(parameter_in(slot), []).append((slot, name))
 
     def _find_slots(self, module: nn.Module) -> dict[Tensor, list[Slot]]:
         """Where each parameter's successor is now: in the same slot, or else under the same name."""
-        by_name = _slots_by_name(module)
+        by_name = slots_by_name(module)
         live = set(by_name.values())
         found: dict[Tensor, list[Slot]] = {}
         for parameter, places in self._slots.items():
@@ -178,28 +202,14 @@ class _Parameters:
             if parameter in kept:
                 continue
             if slots:
-                successors[parameter] = _parameter_in(slots[0])
+                successors[parameter] = parameter_in(slots[0])
             else:
                 _, removed[parameter] = self._slots[parameter][0]
         return successors, removed
 
 
-def _slots_by_name(module: nn.Module) -> dict[str, Slot]:
-    return {
-        without_wrapper_names(f"{prefix}.{name}".lstrip(".")): (owner, name)
-        for prefix, owner in module.named_modules(remove_duplicate=False)
-        for name, parameter in parameter_slots(owner).items()
-        if parameter is not None
-    }
-
-
-def _parameter_in(slot: Slot) -> Any:
-    owner, name = slot
-    return parameter_slots(owner)[name]
-
-
 def _tie(first: Slot, second: Slot) -> None:
-    kept, other = _parameter_in(first), _parameter_in(second)
+    kept, other = parameter_in(first), parameter_in(second)
     if other is kept:
         return
     owner, name = second

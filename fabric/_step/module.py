@@ -20,7 +20,6 @@ from fabric._core.precision import Precision
 from fabric._core.torch_private import uncompiled
 from fabric._parallel import own_export
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
-from fabric._parallel.init import check_initialized
 from fabric._step import local_gradients
 from fabric._step.registry import ModuleRecord
 from fabric.errors import ConfigError, UsageError
@@ -124,7 +123,7 @@ class FabricModule(nn.Module):
         """Run `forward` or a marked method."""
         grad_sync = self._fabric_grad_sync
         if grad_sync.needs_init:
-            torch.compiler.disable(check_initialized)(self.module)
+            torch.compiler.disable(_check_initialized)(self.module)
             grad_sync.needs_init = False
         output = self._fabric_run_with_cast_inputs(function, args, kwargs)
         return self._fabric_precision.convert_output(output) if self._fabric_converts_output else output
@@ -153,7 +152,7 @@ class FabricModule(nn.Module):
         if self._fabric_converts_output:
             output = precision.convert_method_output(output)
         if grad_sync.needs_init and computes:
-            check_initialized(self.module)
+            _check_initialized(self.module)
         if grad_sync.is_distributed and torch.is_grad_enabled():
             _refuse_training(output, grad_sync, name)
         return self if output is self.module else output
@@ -247,6 +246,12 @@ def _set_up_parts(module: nn.Module) -> list[FabricModule]:
 
 def _wrap_forward(record: ModuleRecord, function: Callable[..., Any], name: str) -> Callable[..., Any]:
     return local_gradients.watching(record.with_own_numbers(record.grad_sync.wrap_forward(function, name)), record)
+
+
+def _check_initialized(module: nn.Module) -> None:
+    from fabric._parallel.init import check_initialized
+
+    check_initialized(module)
 
 
 def _refuse_training(output: Any, grad_sync: GradSync, name: str) -> None:

@@ -157,7 +157,7 @@ class Registry:
             if held:
                 states.append(state if len(held) == len(state.parameters) else self._split(state, held))
                 left = {parameter: None for parameter in left if parameter not in held}
-        if left and not any(parameter.is_meta for parameter in left):
+        if left and not any(map(placement.is_empty, left)):
             states.append(self._add_state(self._replicate(list(left))))
         outside = [state for state in states if state.grad_sync.is_outside_models]
         for state in states:

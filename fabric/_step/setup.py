@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
-from fabric._core import shards
+from fabric._core import quantized, shards
 from fabric._core.torch_private import uncompiled
 from fabric._parallel.optim import optimizers_in, parameters_of, state_of
+from fabric._parallel.placement import is_deferred
 from fabric._parallel.setup import set_up_batch_norm, setup_module
-from fabric._quantization import optimizer_state
 from fabric._step.engine import GradientEngine
 from fabric._step.fp32_step import replace_parameters
 from fabric._step.module import FabricModule
@@ -173,13 +173,18 @@ class Setup:
         """A value of the optimizer's state, with the device, dtype and sharding that a step would have given it."""
         if not isinstance(value, Tensor) or value.is_meta or parameter.is_meta:
             return value
+        if is_deferred(value):  # as Adagrad makes its state from a parameter that was built empty
+            value = value.compute()  # type: ignore[attr-defined]
         device = shards.to_local(parameter).device
         if key == "step" or (value.dim() == 0 and parameter.dim() > 0):  # only some kernels count on the device
             return value.to(device) if group.get("fused") or group.get("capturable") else value
-        if optimizer_state.is_bitsandbytes(optimizer):
-            return value.to(device)
-        if not shards.is_sharded(value) and optimizer_state.is_quantized_state(optimizer, key, value):
-            value = optimizer_state.read(optimizer, parameter, key, value)
+        if quantized.is_low_bit_optimizer(optimizer) or quantized.is_wrapper(value):
+            from fabric._quantization import optimizer_state
+
+            if optimizer_state.is_bitsandbytes(optimizer):
+                return value.to(device)
+            if not shards.is_sharded(value) and optimizer_state.is_quantized_state(optimizer, key, value):
+                value = optimizer_state.read(optimizer, parameter, key, value)
         if shards.is_sharded(parameter) and not shards.is_sharded(value) and value.shape == parameter.shape:
             value = shards.shard_like(value, parameter)
         if value.is_floating_point() and parameter.is_floating_point():

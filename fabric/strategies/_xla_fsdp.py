@@ -17,7 +17,7 @@ from fabric._core.config import choose
 from fabric._core.ranks import Ranks
 from fabric._core.torch_private import tree_flatten, tree_unflatten
 from fabric._launch.cluster import Cluster
-from fabric._parallel import init, placement, wrap_policy
+from fabric._parallel import placement, wrap_policy
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.optim import OptimizerStep, parameters_of
@@ -97,7 +97,6 @@ class XLAFSDPStrategy(Strategy):
 
     @override
     def parallelize(self, module: nn.Module) -> nn.Module:
-        init.materialize(module, torch.device("cpu"), self.comm)  # only a tensor that has values can be marked
         placement.move(module, self.root_device)  # SPMD copies nothing yet, so no device holds the whole model
         for parameter in module.parameters():
             _shard(parameter)

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from fabric._core import torch_private
-from tests_fabric.helpers.harness import ROOT, assert_same, on_ranks, python
+from tests_fabric.helpers.harness import ROOT, assert_same, on_ranks
 
 PRIVATE_FILE = Path(torch_private.__file__)
 
@@ -73,41 +73,20 @@ def test_tensors():
     assert uncoalesced.to_dense().tolist() == [6, 0]
 
 
-def test_a_tensor_becomes_another_and_a_subclass_wraps_one():
+def test_a_subclass_chooses_its_device():
     class Wrapper(torch.Tensor):
         __torch_function__ = torch_private.no_torch_function
 
         @classmethod
         def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-            return torch_private.wrapper_like(cls, args[0])
+            is_device = func is torch.ops.prim.device.default
+            return torch.device("cpu") if is_device else torch_private.subclass_with_own_device(cls, like)
 
-    like = torch.zeros(3, 4).t()[1:]
-    wrapper = nn.Parameter(torch_private.wrapper_like(Wrapper, like))
+    like = torch.zeros(3, 4, device="meta").t()[1:]
+    wrapper = nn.Parameter(torch_private.subclass_with_own_device(Wrapper, like))
     assert (wrapper.shape, wrapper.stride(), wrapper.storage_offset()) == (like.shape, like.stride(), 1)
-    assert vars(wrapper) == {torch_private.PARAMETER_FLAG: True}
-    assert torch_private.dispatches_itself(Wrapper) and not torch_private.dispatches_itself(nn.Parameter)
-
-    weight = nn.LSTM(1, 1).weight_ih_l0
-    view = weight.detach().view(-1)
-    assert torch_private.can_become_another(weight) and not torch_private.can_become_another(view._base)
-    torch_private.become(weight, wrapper)
-    assert type(weight) is Wrapper and weight.shape == (3, 3) and type(wrapper) is nn.Parameter
-
-
-def test_an_assignment_to_data_is_seen():
-    # In another process, since a second kernel would replace fabric's own.
-    script = """
-import torch
-from torch.testing._internal.two_tensor import TwoTensor
-from fabric._core import torch_private
-library = torch_private.on_data_assignment(lambda tensor, data: print(type(data).__name__))
-tensor = torch.zeros(2)
-tensor.data = torch.ones(2)
-tensor.data = TwoTensor(torch.ones(3), torch.ones(3))
-print(len(tensor))
-"""
-    assert torch_private.on_data_assignment.__name__ in script
-    assert python("-c", script).stdout.split() == ["TwoTensor", "3"]
+    assert wrapper.is_cpu and not wrapper.is_meta and vars(wrapper) == {torch_private.PARAMETER_FLAG: True}
+    assert torch_private.tree_map_only(int, str, [1, {"a": 2.0}]) == ["1", {"a": 2.0}]
 
 
 def test_operators():
@@ -123,22 +102,10 @@ def test_operators():
         with torch_private.no_dispatch_modes():
             tensor.sum()
         tensor.double()
-    assert list(map(torch_private.is_conversion, seen)) == [True]
-    assert all(map(torch_private.only_makes_views, [aten.detach.default, aten.select.int, aten.t_.default]))
-    assert not any(map(torch_private.only_makes_views, [aten.reshape.default, aten.clone.default, aten.zero_.default]))
+    assert list(map(torch_private.makes_a_copy, seen)) == [True]
     for operator, args, kwargs in [(aten.copy_.default, (tensor, 1), {}), (aten.eye.out, (2,), {"out": tensor})]:
         assert list(map(id, torch_private.written_arguments(operator, args, kwargs))) == [id(tensor)]
     assert aten.is_same_size.default in torch_private.dtensor_handlers()
-
-
-def test_the_state_of_the_cpu_generator():
-    generator, other = torch.Generator().manual_seed(1), torch.Generator().manual_seed(2)
-    assert torch_private.twister_state(generator)[1] == 624
-    torch.rand(630, generator=generator)
-    words, used = torch_private.twister_state(generator)
-    assert (len(words), used) == (624, 6)
-    torch_private.set_twister_state(other, words, used)
-    assert_same(torch.rand(700, generator=other), torch.rand(700, generator=generator))
 
 
 def test_what_a_module_holds():

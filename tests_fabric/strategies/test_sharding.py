@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffload, FSDPModule, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_policy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from fabric._parallel.placement import is_deferred
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies import FSDPStrategy, ModelParallelStrategy, SlowMoStrategy
 from tests_fabric.helpers.harness import (
@@ -206,7 +207,7 @@ def _built_empty(fabric):
     torch.manual_seed(fabric.global_rank)
     with fabric.init_module(empty_init=True):
         model = WithTables()
-    assert all(parameter.is_meta for parameter in model.parameters())
+    assert all(map(is_deferred, model.parameters()))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model, optimizer = fabric.setup(model, optimizer)
     start = weights(model)

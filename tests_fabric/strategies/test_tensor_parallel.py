@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from fabric.errors import ConfigError, UsageError
+from tests_fabric.helpers.constructors import as_if_built_empty
 from tests_fabric.helpers.gpt import (
     PLAN,
     Attention,
@@ -214,7 +215,7 @@ def test_empty_models_load_raw_and_save_pretrained(tmp_path):
     peft, pretrained = pytest.importorskip("peft"), llama(initializer_range=0.1)
     pretrained.save_pretrained(tmp_path / "base")
     fresh, logits = mesh_job("shard=2,tensor=2").run(_empty_load_and_export, tmp_path)[0]
-    assert_same(fresh, weights(gpt()))
+    assert_same(fresh, weights(as_if_built_empty(gpt)))
     exported = type(pretrained).from_pretrained(tmp_path / "exported")
     assert_same(weights(exported), weights(pretrained))
     assert_close(
