@@ -34,7 +34,6 @@ from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup, check_loader
 from fabric._launch import signals
 from fabric._launch.environment import ClusterEnvironment
-from fabric._parallel.deferred import deferred_parameters
 from fabric._parallel.placement import keep_tied
 from fabric._resolve import resolve
 from fabric._step.engine import GradientEngine
@@ -526,7 +525,9 @@ class Fabric:
             ```
         """
         if self._strategy.shards_model and empty_init:
-            device_context: Any = deferred_parameters()
+            from fabric._parallel.deferred import deferring
+
+            device_context: Any = deferring()
         elif self._strategy.shards_model or self._strategy.precision.shrinks_model:
             device_context = nullcontext()  # the model may not fit on the device yet, so it stays on the CPU
         else:

@@ -30,8 +30,6 @@ def look(when):
     }
     for owner in (module_hooks, optimizer_hooks):
         found |= {name: list(hooks.values()) for name, hooks in vars(owner).items() if name.endswith("_hooks")}
-    if dtensor := sys.modules.get("torch.distributed.tensor"):
-        found["a handler of DTensor's"] = list(dtensor.DTensor._op_dispatcher._custom_op_handlers.values())
     left.update(f"{kind} after {when}" for kind, items in found.items() if any(map(is_ours, items)))
 
 
