@@ -8,11 +8,13 @@ from torch import Tensor
 
 from fabric._checkpoint.capture import Capture
 from fabric._checkpoint.divergence import diverged_tensors
-from fabric._checkpoint.restore_optimizer import KERNEL_OPTIONS
 from fabric._core import shards
 from fabric._step.engine import GradientEngine
 from fabric._step.registry import OptimizerRecord
 from fabric.strategies import Strategy
+
+KERNEL_OPTIONS = {"foreach", "fused", "capturable"}
+"""The options of an optimizer that depend on the device and not on the run. They are neither compared nor loaded."""
 
 
 def disagreement(engine: GradientEngine, capture: Capture) -> str | None:
@@ -20,14 +22,13 @@ def disagreement(engine: GradientEngine, capture: Capture) -> str | None:
 
     Only what was set up is compared. Nothing keeps any other module equal, so it may differ by design.
     """
-    strategy, registry = engine.strategy, engine.registry
+    strategy = engine.strategy
     if strategy.comm.size == 1:
         return None
     # This comes first, since it makes replicas diverge too.
     if message := _differing_hyperparameter(capture.affected_optimizers(), strategy):
         return message
-    set_up = {parameter for grad_sync in registry.grad_syncs for parameter in grad_sync.parameters}
-    names = diverged_tensors({name: p for name, p in capture.parameters.items() if p in set_up}, strategy)
+    names = diverged_tensors(capture.parameters, strategy)
     if not names:
         return None
     shown = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._checkpoint import plain_data
 from fabric._checkpoint.tensors import memory_key
 from fabric._core import exit_hooks, tree
 from fabric._core.packing import pack, unpack
@@ -73,7 +72,7 @@ class Background:
 
     def snapshot(self, state: Any) -> Any:
         """A copy of `state` on the CPU. Allocating costs more than copying, so the last save's buffers are reused."""
-        skeleton, tensors = pack(plain_data.map_leaves(_detach_parameter, state))
+        skeleton, tensors = pack(tree.map_leaves(_detach_parameter, state))
         spare, self._buffers = self._buffers, {}
         copies: dict[Any, Tensor] = {}
         for tensor in tensors:

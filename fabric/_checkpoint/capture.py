@@ -15,24 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint import plain_data, tensors, zero_shards
-from fabric._checkpoint.averaging import average_over_ranks
-from fabric._checkpoint.omissions import Omissions
+from fabric._checkpoint import tensors
+from fabric._checkpoint.nesting import check_nesting
 from fabric._checkpoint.version import KEY, VERSION
 from fabric._core import quantized, shards, tree
-from fabric._core.torch_private import copy_state_dict_metadata, uncompiled
+from fabric._core.optional import is_instance
+from fabric._core.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup
-from fabric._parallel.init import check_initialized
-from fabric._quantization.find import weight_keys
-from fabric._quantization.optimizer_state import with_plain_shards
 from fabric._step import progress
 from fabric._step.engine import GradientEngine
 from fabric._step.module import FabricModule, original
 from fabric._step.optimizer import find_record
 from fabric._step.registry import OptimizerRecord
 from fabric.errors import ConfigError, MismatchError, UsageError
-from fabric.strategies import ZeROStrategy
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
 
@@ -56,6 +52,16 @@ def live_state_dict(module: nn.Module) -> Any:
     return module.state_dict()
 
 
+def metric_states(module: nn.Module) -> dict[str, Any]:
+    """The running sums of the torchmetrics in a module. Its state dict lacks them, yet `load_state_dict` takes them."""
+    return {
+        f"{path}.{name}".removeprefix("."): value
+        for path, metric in module.named_modules()
+        if is_instance(metric, "torchmetrics", "Metric")
+        for name, value in metric.metric_state.items()
+    }
+
+
 def optimizer_name(path: tree.Path) -> str:
     """An optimizer's key in `__fabric__`: its path in the state."""
     return "/".join(map(str, path))
@@ -67,6 +73,10 @@ def check_state(state: Any, filter: Filter | None = None) -> None:
         raise ConfigError(f"The state must be a dict, but is a {type(state).__name__}. Write {{'model': model}}, say.")
     if KEY in state:
         raise ConfigError(f"The state's key {KEY!r} is fabric's own. Use another.")
+    try:
+        check_nesting(state)
+    except ValueError as error:
+        raise ConfigError(f"The state cannot be saved or loaded, since {error}.") from None
     if filter is not None and not (isinstance(filter, Mapping) and all(map(callable, filter.values()))):
         raise ConfigError(
             f"filter={filter!r} is not valid. Give a dict from keys of the state to functions of (name, value)."
@@ -78,32 +88,36 @@ def check_state(state: Any, filter: Filter | None = None) -> None:
 class Capture:
     """The capture of one state. All ranks call `run`."""
 
-    def __init__(self, engine: GradientEngine, loaders: LoaderSetup) -> None:
+    def __init__(self, engine: GradientEngine, loaders: LoaderSetup, with_metrics: bool = True) -> None:
+        """`with_metrics` adds the `metric_states` of the modules that were not set up."""
         self._engine, self._strategy = engine, engine.strategy
-        self._loaders = loaders
+        self._loaders, self._with_metrics = loaders, with_metrics
+        self._set_up = {parameter for grad_sync in engine.registry.grad_syncs for parameter in grad_sync.parameters}
         self._errors: list[Exception] = []
         self._optimizers: dict[str, tuple[Any, Any]] = {}
         """For each optimizer, its step in progress: the part that all ranks have in common, and this rank's own."""
         self._records: list[OptimizerRecord] = []
         self._detach = functools.cache(_detach)  # cached, so that tied weights stay one tensor
         self.parameters: dict[str, Tensor] = {}
-        """The parameters of the state's modules, by names such as `model.head.weight`."""
-        self.omissions = Omissions()
-        """What the filter has left out."""
+        """The set-up parameters of the state's modules, by names such as `model.head.weight`."""
+        self.job_paths: set[tree.Path] = {(KEY,)}
+        """Where the tree has what is one for the whole job: set-up parameters, optimizers and loaders."""
 
-    def run(self, state: Mapping[str, Any], filter: Filter | None) -> dict[str, Any]:
+    def run(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The tree. What each rank adds to `__fabric__` is gathered, so that is complete only on rank 0."""
+        # A NaN gradient norm that has not been reported yet must stop the save, or it would replace a good checkpoint.
+        self._strategy.comm.run_or_raise_all(lambda: self._engine.late_checks.check(wait=True))
         saved = {key: self._capture(value, (key,)) for key, value in state.items()}
-        for key, keep in (filter or {}).items():
-            self._apply_filter(saved, key, keep, state[key])
         self._deferring_errors(self._check_steps_are_complete)
         self._strategy.comm.propagate_error(self._errors[0] if self._errors else None)
         if self._errors:
             raise self._errors[0]
         self._check_same_steps()
         # Where only some ranks train, a save by all of them has an engine with no optimizer, and other strategies.
-        if isinstance(self._strategy, ZeROStrategy) and self._engine.has_optimizer():
-            zero_shards.merge(saved, self._strategy.comm)
+        if self._strategy.name == "ddp_sharded" and self._engine.has_optimizer():
+            from fabric._checkpoint import zero_shards
+
+            self.job_paths.update(zero_shards.merge(saved, self._strategy.comm))
         if self._optimizers:
             saved[KEY] = self._training_state()
         if self._strategy.shards_model:
@@ -137,22 +151,22 @@ class Capture:
                 )
 
     def _capture(self, value: Any, path: tree.Path) -> Any:
+        if isinstance(value, int | float | str):
+            return value
         if isinstance(value, nn.Module):
             return self._capture_module(value, path)
         if isinstance(value, Optimizer):
             return self._capture_optimizer(value, path)
         strategy = self._strategy
-        if isinstance(value, FabricLoader) and value._source.per_rank and strategy.world_size > 1:
-            states = strategy.comm.all_gather_object((strategy.data_rank, value.state_dict()))
-            return {**states[0][1], "ranks": list(dict(states).values())}
+        if isinstance(value, FabricLoader):
+            self.job_paths.add(path)
+            if value._source.per_rank and strategy.world_size > 1:
+                states = strategy.comm.all_gather_object((strategy.data_rank, value.state_dict()))
+                return {**states[0][1], "ranks": list(dict(states).values())}
         if is_stateful(value):
             return self._deferring_errors(value.state_dict)
         if isinstance(value, torch.Generator):
             return value.get_state()
-        if plain_data.is_plain(value):
-            return value
-        if type(value) is collections.defaultdict and plain_data.has_plain_items(value):
-            return dict(value)
         if isinstance(value, Mapping) and not isinstance(value, collections.Counter):
             items = [(key, self._capture(inner, (*path, key))) for key, inner in value.items()]
             return tree.rebuild(value, items) if type(value) is collections.OrderedDict else dict(items)
@@ -163,13 +177,20 @@ class Capture:
 
     def _capture_module(self, module: nn.Module, path: tree.Path) -> Any:
         self._deferring_errors(_check_has_values, module, path)
-        for name, parameter in original(module).named_parameters():
-            self.parameters[".".join(map(str, (*path, without_compile_prefix(name))))] = parameter
-        saved = tree.map_tensors(self._detach, live_state_dict(original(module)))
+        module = original(module)
+        set_up = {name: parameter for name, parameter in module.named_parameters() if parameter in self._set_up}
+        self.parameters |= {".".join(map(str, (*path, without_compile_prefix(n)))): p for n, p in set_up.items()}
+        saved = live_state_dict(module)
+        for key, value in saved.items():
+            if isinstance(value, Tensor) and value in self._set_up:
+                self.job_paths.add((*path, without_compile_prefix(key)))
+        saved = self._averaged(tree.map_tensors(self._detach, saved))
+        if self._with_metrics and not set_up:
+            saved.update(tree.map_tensors(self._detach, metric_states(module)))
         if any(key != without_compile_prefix(key) for key in saved):
             for key in list(saved):  # all of them, to keep their order
                 saved[without_compile_prefix(key)] = saved.pop(key)
-        return self._averaged(saved)
+        return saved
 
     def _capture_optimizer(self, optimizer: Optimizer, path: tree.Path) -> Any:
         record = find_record(optimizer)
@@ -177,43 +198,23 @@ class Capture:
             self._optimizers[optimizer_name(path)] = None, None
             return self._with_plain_shards(optimizer.state_dict())
         self._records.append(record)
+        self.job_paths.add(path)
         self._optimizers[optimizer_name(path)] = progress.capture(self._engine, record)
         return self._averaged(self._with_plain_shards(record.optimizer.state_dict()))
 
     def _with_plain_shards(self, state_dict: Any) -> Any:
         if self._strategy.shards_model:
+            from fabric._quantization.optimizer_state import with_plain_shards
+
             return with_plain_shards(state_dict, self._strategy.comm.all_gather_object)
         return state_dict
 
     def _averaged(self, state_dict: Any) -> Any:
         if self._strategy.replicas_differ:
+            from fabric._checkpoint.averaging import average_over_ranks
+
             return average_over_ranks(state_dict, self._strategy.comm)
         return state_dict
-
-    def _apply_filter(self, saved: dict[str, Any], key: str, keep: Callable[[str, Any], bool], source: Any) -> None:
-        entries = saved[key]
-        if not isinstance(entries, Mapping):
-            if not self._deferring_errors(keep, key, entries):
-                del saved[key]
-                self.omissions.keys.append(key)
-            return
-        shown = dict(entries)
-        decided_by: dict[str, str] = {}  # the scales of a quantized weight are kept or left out with it
-        if isinstance(source, nn.Module):  # the parameters themselves, whose `requires_grad` a filter may ask for
-            parameters = original(source).named_parameters(remove_duplicate=False)
-            shown |= {without_compile_prefix(name): parameter for name, parameter in parameters}
-            for part, weight in weight_keys(original(source)).items():
-                decided_by[without_compile_prefix(part)] = without_compile_prefix(weight)
-        # A new dict, because `entries` may be an object's own `__dict__`.
-        kept: Any = collections.OrderedDict() if type(entries) is collections.OrderedDict else {}
-        for name, value in entries.items():
-            asked = decided_by.get(name, name)
-            if self._deferring_errors(keep, asked, shown[asked]):
-                kept[name] = value
-            else:
-                self.omissions.names.setdefault(key, []).append(name)
-        copy_state_dict_metadata(entries, kept)
-        saved[key] = kept
 
     def _training_state(self) -> dict[str, Any]:
         """What an exact resume needs beside the state dicts. docs/checkpoint-format.md lists its keys."""
@@ -246,6 +247,8 @@ def _detach(tensor: Tensor) -> Tensor:
 def _check_has_values(module: nn.Module, path: tree.Path) -> None:
     wrapper = uncompiled(module)
     if isinstance(wrapper, FabricModule) and wrapper._fabric_grad_sync.needs_init:
+        from fabric._parallel.init import check_initialized
+
         check_initialized(wrapper.module)
     for name, parameter in original(module).named_parameters():
         if shards.is_sharded(parameter) and quantized.is_quantized_wrapper(shards.to_local(parameter)):

@@ -3,11 +3,10 @@
 A tensor is cut into chunks. Each chunk's bits are read as integers, multiplied by a different odd weight for each
 position, and summed modulo 2**64. So a flipped bit or two swapped elements always change a sum, and a NaN equals the
 same NaN. The sums are computed where the tensor is, one chunk at a time, and reach the host in one transfer.
-
-Ranks that hold shards first add up one number, in which equal replicas cancel, and compare lists only if it is not 0.
 """
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._checkpoint import writers
-from fabric._comm.communicator import Communicator
 from fabric._core import shards, torch_private
 from fabric._step.module import original
 from fabric.strategies import Strategy
@@ -42,16 +39,11 @@ def diverged_tensors(named: Mapping[str, Tensor], strategy: Strategy) -> list[st
     if strategy.replicas_differ or comm.size == 1:
         return []
     replicated = {name: tensor for name, tensor in named.items() if _has_replicas(tensor, comm.size)}
-    checksums = comm.run_or_raise_all(lambda: _checksums(replicated))
+    sums = comm.run_or_raise_all(lambda: checksums(replicated))
     own = {
-        (name, shards.shard_bounds(tensor) if shards.is_sharded(tensor) else None): checksums[name]
+        (name, shards.shard_bounds(tensor) if shards.is_sharded(tensor) else None): sums.get(name)
         for name, tensor in replicated.items()
     }
-    if strategy.shards_model:  # the ranks' lists all differ, so sending them would cost more the more ranks there are
-        balance = sum(_share(replicated[key[0]], comm) * _number(key, checksum) for key, checksum in own.items())
-        totals = comm.gather_object(balance)
-        if comm.broadcast(sum(totals) == 0):
-            return []
     seen = defaultdict(set)
     for theirs in comm.distinct_objects(own):
         for name_and_shard, checksum in theirs.items():
@@ -59,40 +51,19 @@ def diverged_tensors(named: Mapping[str, Tensor], strategy: Strategy) -> list[st
     return list(dict.fromkeys(name for (name, _), found in seen.items() if len(found) > 1))
 
 
-def _share(tensor: Any, comm: Communicator) -> int:
-    """This rank's factor for a shard. Those of the ranks that hold the shard add up to zero."""
-    if not shards.is_sharded(tensor):
-        return 1 - comm.size if comm.rank == 0 else 1
-    place = writers.first_holder(tensor)
-    ranks = tensor.device_mesh.mesh
-    is_first = place is not None and int(ranks[place]) == comm.rank and int(ranks.min()) == 0
-    return 1 - comm.size // _shard_count(tensor) if is_first else 1
-
-
-def _number(name_and_shard: Any, checksum: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(name_and_shard).encode() + checksum, digest_size=8).digest(), "little")
-
-
 def _has_replicas(tensor: Any, world_size: int) -> bool:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return False
     if not shards.is_sharded(tensor):
         return True
     if any(placement.is_partial() for placement in tensor.placements):
         return False
-    return _shard_count(tensor) < world_size
-
-
-def _shard_count(tensor: Any) -> int:
-    shard_count = 1
-    for axis_size, dim in zip(tensor.device_mesh.shape, shards.shard_dims(tensor), strict=True):
-        if dim is not None:
-            shard_count *= axis_size
-    return shard_count
+    axes = zip(tensor.device_mesh.shape, shards.shard_dims(tensor), strict=True)
+    return math.prod(size for size, dim in axes if dim is not None) < world_size
 
 
 @torch.no_grad()
-def _checksums(named: Mapping[str, Tensor]) -> dict[str, bytes]:
+def checksums(named: Mapping[Any, Tensor]) -> dict[Any, bytes]:
+    """Those of the values that this rank holds of each tensor. A lazy or a meta tensor has none, and is left out."""
+    named = {name: tensor for name, tensor in named.items() if not (nn.parameter.is_lazy(tensor) or tensor.is_meta)}
     hashes = {name: hashlib.blake2b(f"{t.shape} {t.dtype}".encode(), digest_size=8) for name, t in named.items()}
     by_device = defaultdict(list)
     for name, tensor in named.items():
@@ -118,8 +89,12 @@ def _dense_parts(tensor: Any) -> Iterator[Tensor]:
     if torch_private.has_inner_tensors(tensor) and not shards.is_sharded(tensor):  # such as a quantized weight
         for inner in torch_private.inner_tensors(tensor):
             yield from _dense_parts(inner)
-    elif shards.is_sharded(tensor) or tensor.is_sparse:
+    elif shards.is_sharded(tensor):
         yield from _dense_parts(shards.to_local(tensor))
+    elif tensor.is_sparse:
+        coalesced = tensor.detach().coalesce()
+        yield coalesced.indices()
+        yield from _dense_parts(coalesced.values())
     elif tensor.layout != torch.strided:
         yield from _dense_parts(tensor.values())
     elif tensor.is_complex():

@@ -1,49 +1,17 @@
-"""Recording where each tensor was at a save, so that a load can put it back there.
+"""Putting a loaded tensor on the device, and sharding it, as `records.layouts` has noted at the save.
 
-A checkpoint holds full CPU tensors. For those that were on a device or were DTensors, it also holds a record of that.
-The records are an attribute of the top-level dict, as `_metadata` is of a module's state dict: they add no key, and
-plain `torch.load` reads them with `weights_only=True`. A checkpoint may lack them, so nothing may require them.
+A checkpoint may lack those records, so nothing may require them.
 """
 
-from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint import plain_data, tensors
-from fabric._checkpoint.version import KEY
+from fabric._checkpoint import records, tensors
 from fabric._core import shards, tree
 from fabric.strategies import Strategy
-
-_ATTRIBUTE = "_fabric_layouts"
-_RANK_DEVICE = "rank"
-
-
-def with_layouts(saved: dict[str, Any], rank_device: torch.device) -> dict[str, Any]:
-    """`saved` with the records of its tensors attached, or `saved` itself if all are plain CPU tensors."""
-    records = {}
-    for path, tensor in tensors.by_path(saved).items():
-        record: dict[str, Any] = {}
-        if tensor.device.type == rank_device.type != "cpu" and rank_device.index in (None, tensor.device.index):
-            record["device"] = _RANK_DEVICE
-        elif not tensor.is_cpu and not tensor.is_meta:
-            record["device"] = str(tensor.device)
-        if shards.is_sharded(tensor):
-            record["mesh_axes"] = _axes(tensor.device_mesh)
-            record["shard_dims"] = shards.shard_dims(tensor)
-        if record and path[0] != KEY:
-            records[repr(path)] = record
-    if not records:
-        return saved
-    annotated = OrderedDict(saved)
-    setattr(annotated, _ATTRIBUTE, records)
-    return annotated
-
-
-def _axes(mesh: Any) -> list[Any]:
-    return list(mesh.mesh_dim_names or range(mesh.ndim))
 
 
 class SavedLayouts:
@@ -51,7 +19,7 @@ class SavedLayouts:
 
     def __init__(self, saved: Any, strategy: Strategy, target: Any) -> None:
         """`target` is what is being loaded: a state, a module or an optimizer."""
-        self._records: dict[str, dict[str, Any]] = getattr(saved, _ATTRIBUTE, {})
+        self._records: dict[str, dict[str, Any]] = getattr(saved, records.LAYOUTS, {})
         self._strategy = strategy
         self.has_devices = any("device" in record for record in self._records.values())
         """False for a checkpoint of a CPU run, and for one that has no records."""
@@ -62,7 +30,7 @@ class SavedLayouts:
         """The device of this job that corresponds to the one on which the tensor was saved."""
         name = self._records.get(repr(path), {}).get("device")
         rank_device = self._strategy.root_device
-        if name == _RANK_DEVICE:
+        if name == records.RANK_DEVICE:
             return rank_device
         kind, _, index = (name or "cpu").partition(":")
         if kind != rank_device.type or not index:
@@ -75,7 +43,7 @@ class SavedLayouts:
         """Whether the saving job had this parameter's mesh, but did not shard the tensor at `path` like it."""
         if not shards.is_sharded(parameter):
             return False
-        axes = _axes(parameter.device_mesh)
+        axes = records.mesh_axes(parameter.device_mesh)
         record = self._records.get(repr(path), {})
         layout = record.get("mesh_axes"), record.get("shard_dims")
         return tuple(axes) in self._saved_meshes and layout != (axes, shards.shard_dims(parameter))
@@ -94,10 +62,10 @@ class SavedLayouts:
         from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
         dim_of_axis = dict(zip(record["mesh_axes"], record["shard_dims"], strict=True))
-        if dim_of_axis.keys().isdisjoint(_axes(mesh)) and len(dim_of_axis) == mesh.ndim:
+        if dim_of_axis.keys().isdisjoint(records.mesh_axes(mesh)) and len(dim_of_axis) == mesh.ndim:
             dims = record["shard_dims"]
         else:
-            dims = [dim_of_axis.get(axis) for axis in _axes(mesh)]
+            dims = [dim_of_axis.get(axis) for axis in records.mesh_axes(mesh)]
         placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
         return distribute_tensor(torch.empty(shape, device="meta"), mesh, placements, src_data_rank=None)
 
@@ -107,7 +75,7 @@ class SavedLayouts:
         meshes += self._live_meshes
         job_mesh = getattr(self._strategy, "device_mesh", None) if self._strategy.shards_model else None
         for mesh in (*meshes, job_mesh):
-            if mesh is not None and _axes(mesh) == axes:
+            if mesh is not None and records.mesh_axes(mesh) == axes:
                 return mesh
         if meshes:
             return meshes[0]
@@ -118,7 +86,7 @@ class SavedLayouts:
 
 def _parameter_meshes(target: Any) -> list[Any]:
     parameters: list[Any] = []
-    for leaf in plain_data.leaves(target):
+    for _, leaf in tree.leaves(target):
         if isinstance(leaf, nn.Module):
             parameters += leaf.parameters()
         elif isinstance(leaf, Optimizer):

@@ -1,15 +1,10 @@
-"""What the filter of a numbered checkpoint has left out, so that a strict load can tell that from a missing key.
+"""What a save's filter has left out, so that a strict load can tell that from a missing key."""
 
-Like the records of `layouts.py`, this one is an attribute of the top-level dict. It adds no key, and may be absent.
-"""
-
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
+from fabric._checkpoint import records
 from fabric._core import tree
-
-_ATTRIBUTE = "_fabric_omitted"
 
 
 @dataclass
@@ -26,16 +21,12 @@ class Omissions:
     @classmethod
     def of(cls, saved: Any) -> "Omissions":
         """Those that a checkpoint's tree records."""
-        record = getattr(saved, _ATTRIBUTE, {"keys": [], "names": {}})
+        record = getattr(saved, records.OMITTED, {"keys": [], "names": {}})
         return cls(record["keys"], record["names"], record.get("checksums", {}))
 
-    def attach_to(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """`saved` with this record, or `saved` itself if nothing was left out."""
-        if not self.keys and not self.names:
-            return saved
-        annotated = saved if isinstance(saved, OrderedDict) else OrderedDict(saved)
-        setattr(annotated, _ATTRIBUTE, {"keys": self.keys, "names": self.names, "checksums": self.checksums})
-        return annotated
+    def as_record(self) -> dict[str, Any]:
+        """The form in which a checkpoint holds them, which is empty if nothing was left out."""
+        return dict(vars(self)) if self.keys or self.names else {}
 
     def inside(self, path: tree.Path) -> set[Any]:
         """The keys that were left out of the entry at `path`. A filter reaches only the state and its own entries."""

@@ -1,12 +1,68 @@
-"""Opening a checkpoint of either kind. This needs no Fabric, so `fabric inspect` and `consolidate` use it too."""
+"""Opening a checkpoint of either kind. `verify` and `read` need no job, so the `fabric` command uses them too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from fabric._checkpoint import folder, foreign_folder, manifest, single_file
+from fabric._checkpoint import folder, foreign_folder, manifest, single_file, tensors
+from fabric._checkpoint.rank_zero import on_rank_zero
 from fabric._checkpoint.storage import StoragePath
 from fabric._checkpoint.version import KEY, check_version
+from fabric._comm.communicator import Communicator
+from fabric._core import shards
 from fabric.errors import CheckpointError, CheckpointNotFoundError
+
+
+def open_checkpoint(
+    place: StoragePath,
+    comm: Communicator,
+    weights_only: bool,
+    checks_sums: bool,
+    mapped: bool = True,
+    keys_like: Any = None,
+) -> Any:
+    """The checkpoint's tree, once all ranks have verified and opened it. All ranks call this.
+
+    torch's own folders hold every key as text. Where the state `keys_like` has numbers, they become numbers again.
+    """
+
+    def read_tree() -> Any:
+        read_file = partial(single_file.read, weights_only=weights_only, lazy=mapped)
+        saved = read(place, read_file, comm.rank, comm.size, weights_only)
+        is_foreign = isinstance(keys_like, Mapping) and type(saved) is dict and is_foreign_folder(place)
+        return foreign_folder.with_number_keys(saved, keys_like) if is_foreign else saved
+
+    def check_not_replaced() -> None:
+        """The ranks open a checkpoint at different moments, and must not end up with parts of two."""
+        if before is not None and identity(place) != before:
+            raise CheckpointError(f"Another job has saved to {place} while it was being read. Load it again.")
+
+    before = on_rank_zero(comm, lambda: identity(place))
+    if checks_sums:
+        comm.run_or_raise_all(lambda: verify(place, comm.rank, comm.size))
+    saved = comm.run_or_raise_all(read_tree)
+    on_rank_zero(comm, check_not_replaced)
+    return saved
+
+
+def without_dtensors(saved: Any, name: object) -> Any:
+    """Refuse a file of `torch.save` that holds one rank's shards. A DTensor that is whole becomes a plain tensor.
+
+    Nothing may compute with such a DTensor before, since it would wait for the ranks of the job that saved it.
+    """
+
+    def whole(tensor: Any) -> Any:
+        if not shards.is_sharded(tensor):
+            return tensor
+        if shards.to_local(tensor).shape != tensor.shape or any(one.is_partial() for one in tensor.placements):
+            raise CheckpointError(
+                f"{name} holds only one rank's shards of its tensors, as torch.save() writes them under FSDP or tensor "
+                "parallelism. The other shards are not in it. Save with fabric.save() on all ranks, or give "
+                "torch.save() what fabric.full_state_dict(model) returns."
+            )
+        return shards.to_local(tensor)
+
+    return tensors.map_once(whole, saved)
 
 
 def _is_folder(place: StoragePath) -> bool:
@@ -52,7 +108,7 @@ def read(
     """
     place = place.readable()
     if not _is_folder(place):
-        saved = read_file(place)
+        saved = without_dtensors(read_file(place), place)
     elif _is_foreign(place):
         saved = foreign_folder.read(place, read_file, weights_only)
     else:

@@ -5,7 +5,7 @@ import secrets
 import tempfile
 from typing import Any
 
-from fabric._checkpoint import single_file
+from fabric._checkpoint import single_file_writer
 from fabric._checkpoint.storage import StoragePath
 
 
@@ -15,7 +15,7 @@ def rescue(what: str, value: Any) -> str:
     for folder in (os.curdir, tempfile.gettempdir()):
         try:
             place = StoragePath.of(os.path.abspath(folder)) / name
-            single_file.write(place, value)
+            single_file_writer.write(place, value)
             return f"{what} can be read from {place} with torch.load()."
         except Exception as error:  # the caller's own error is the one to raise
             cause = f"{type(error).__name__}: {error}"

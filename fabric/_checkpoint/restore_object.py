@@ -1,117 +1,106 @@
 """Loading any other object that has `state_dict` and `load_state_dict`: an EMA, a scheduler, a wrapping optimizer.
 
-Only the object can tell whether a state fits, so it is loaded before anything else is changed, and its earlier state
-is kept on the CPU in case some load fails.
+Only the object can tell whether a state fits, so its earlier state dict is kept on the CPU, to be loaded again if the
+load fails.
 
 It is first given CPU tensors. An object that copies them into its own is then done, with no device memory spent. One
 that keeps them has thereby freed its old ones, and is loaded a second time, with those tensors on their devices.
 """
 
-import copy
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._checkpoint import tensors, undo
-from fabric._checkpoint.restore_optimizer import KERNEL_OPTIONS, old_state_off_device
-from fabric._checkpoint.staging import Source, Staged, is_on_device
+from fabric._checkpoint import tensors
+from fabric._checkpoint.agreement import KERNEL_OPTIONS
+from fabric._checkpoint.optimizer_order import OrderRestorer
+from fabric._checkpoint.restore_optimizer import old_state_off_device
+from fabric._checkpoint.restorer import Restorer
+from fabric._checkpoint.staging import Source, Staged
 from fabric._core import tree
+from fabric._data.loader import FabricLoader
 from fabric.errors import CheckpointError
 
 
-class ObjectLoad:
-    """The load of one object: `attempt`, and then either `finish` or `undo`."""
+class ObjectRestorer(Restorer):
+    """The load of one object. The `omitted` entries keep their values. An optimizer has an `order`."""
 
-    def __init__(self, source: Source, target: Any, saved: Any, path: tree.Path, omitted: Collection[Any]) -> None:
-        """The entries of its state dict that the checkpoint has `omitted` on purpose keep their values."""
-        self._source, self._target, self._path = source, target, path
-        before = target.state_dict()
-        self._kept = {name: before[name] for name in omitted if name in before}
-        live = tensors.by_path(before, path)
-        devices = {at: tensor.device for at, tensor in live.items() if is_on_device(tensor)}
-        on_cpu = {id(live[at]): tensors.to_device(live[at], tensors.CPU) for at in devices}
-        self._before = Staged(copy.deepcopy(before, on_cpu), path, devices)
-        self._remove_additions = undo.of_additions(target)
-        if isinstance(target, Optimizer):
-            self._saved = self._stage_optimizer(saved, before, live)
+    is_undoable = True
+
+    def __init__(
+        self,
+        source: Source,
+        target: Any,
+        saved: Any,
+        path: tree.Path,
+        omitted: Collection[Any] = (),
+        order: OrderRestorer | None = None,
+    ) -> None:
+        self._source, self._target, self._saved, self._path = source, target, saved, path
+        self._omitted, self._order = omitted, order
+        self._kept: dict[Any, Any] = {}
+        self._backup: Staged | None = None
+
+    @override
+    def check(self) -> None:
+        before = self._target.state_dict()
+        self._kept = {name: before[name] for name in self._omitted if name in before}
+        if self._order is None:
+            self._staged = self._source.stage(self._saved, before, self._path)
         else:
-            self._saved = source.stage(saved, live, path)
+            self._staged = self._stage_optimizer(before, self._order.parameters)
 
-    def _stage_optimizer(self, saved: Any, before: Any, live: dict[tree.Path, Tensor]) -> Staged:
-        """Treat the state dict of a wrapped optimizer, wherever it is nested, as `OptimizerLoad` would."""
+    def _stage_optimizer(self, before: Any, parameters: list[Tensor]) -> Staged:
+        """Treat the state dict of a wrapped optimizer, wherever it is nested, as `OptimizerRestorer` would."""
         options = {at: leaf for at, leaf in tree.leaves(before) if "param_groups" in at and at[-1] in KERNEL_OPTIONS}
-        saved = tree.map_leaves(options.get, saved)
-        parameters = dict(enumerate(p for group in self._target.param_groups for p in group["params"]))
-        counters = []
+        saved = tree.map_leaves(options.get, self._saved)
+        counters, shaped_like = [], {}
         for at, tensor in tensors.by_path(saved, self._path).items():
-            if at[-3:-2] != ("state",) or at[-2] not in parameters:
+            if at[-3:-2] != ("state",) or at[-2] not in range(len(parameters)):
                 continue
             parameter = parameters[at[-2]]
             if at[-1] == "step":
                 counters.append(at)
             elif tensor.shape == parameter.shape and not self._source.layouts.differs_from(at, parameter):
-                live.setdefault(at, parameter)
-        staged = self._source.stage(saved, live, self._path)
-        if options:
-            for at in counters:  # torch puts them where the kernels want them
-                staged.devices.pop(at, None)
+                shaped_like[at] = parameter
+        staged = self._source.stage(saved, before, self._path, shaped_like)
+        for at in counters if options else ():  # torch puts them where the kernels want them
+            staged.devices.pop(at, None)
         return staged
 
-    def attempt(self) -> None:
-        """Load the saved state, and raise if the object refuses it."""
+    @override
+    def apply(self) -> None:
+        self._backup = Staged.backup(self._target.state_dict(), self._path)
         try:
-            self._try_saved_state()
+            self._load(self._staged)
         except Exception as error:
-            cause = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-            what = tree.show_path(self._path, "state") if self._path else f"the {type(self._target).__name__}"
-            raise CheckpointError(f"{self._source.name} cannot be loaded into {what}. {cause}") from error
+            raise self._source.refusal(self._path, error) from error
 
-    def _try_saved_state(self) -> None:
-        self._load_from_cpu(self._saved)
-
-    def finish(self) -> None:
-        """Bring the tensors that the object has kept to their devices. Modules must have been loaded by now."""
-        self._load_misplaced(self._saved)
-
+    @override
     def undo(self) -> None:
-        """Put back the state from before `attempt`, and raise if the object does not take it."""
-        try:
-            self._load_from_cpu(self._before)
-            self._load_misplaced(self._before)
-        finally:
-            if not self._has_earlier_keys():  # many objects add what they are given, and never drop anything
-                self._remove_additions()
-        if not self._has_earlier_keys():
+        if self._backup is None:
+            return
+        self._load(self._backup)
+        if _outline(self._target.state_dict()) != _outline(self._backup.values):  # it adds what it is given
             raise CheckpointError(f"the {type(self._target).__name__} has kept entries that it did not have before.")
 
-    def _has_earlier_keys(self) -> bool:
-        """Whether the state dict has the paths that it had before, with None at the same ones."""
-        now, before = (
-            {path: leaf is None for path, leaf in tree.leaves(state)}
-            for state in (self._target.state_dict(), self._before.values)
-        )
-        return now == before
-
-    def _load_from_cpu(self, staged: Staged) -> None:
+    def _load(self, staged: Staged) -> None:
         try:
-            self._load(staged, set())
+            self._load_once(staged, on_device=())
         except RuntimeError:
             if not staged.devices:
                 raise
-            self._load(staged, set(staged.devices))  # it computes with the saved tensors and its own together
+            self._load_once(staged, staged.devices)  # it computes with the saved tensors and its own together
+        if staged.devices:
+            kinds = {at: t.device.type for at, t in tensors.by_path(self._target.state_dict(), self._path).items()}
+            if misplaced := {at for at, device in staged.devices.items() if kinds.get(at) != device.type}:
+                self._load_once(staged, misplaced)
 
-    def _load_misplaced(self, staged: Staged) -> None:
-        if not staged.devices and not isinstance(self._target, Optimizer):
-            return
-        kinds = {at: t.device.type for at, t in tensors.by_path(self._target.state_dict(), self._path).items()}
-        misplaced = {at for at, device in staged.devices.items() if kinds.get(at) != device.type}
-        if misplaced or "meta" in kinds.values():  # an optimizer's state has followed parameters that were still meta
-            self._load(staged, misplaced)
-
-    def _load(self, staged: Staged, on_device: set[tree.Path]) -> None:
+    def _load_once(self, staged: Staged, on_device: Collection[tree.Path]) -> None:
         with old_state_off_device(self._target):
             # The object may pop or change entries, and the staged containers may be needed again.
             values = _copy_containers(staged.on_devices(only=on_device))
@@ -120,23 +109,50 @@ class ObjectLoad:
             self._target.load_state_dict(values)
 
 
-class LoaderLoad(ObjectLoad):
-    """A set-up loader is only asked whether the state fits, and is loaded once nothing can fail.
+@dataclass
+class GeneratorState:
+    """Gives a `torch.Generator` the two methods that `ObjectRestorer` calls."""
+
+    generator: torch.Generator
+
+    def state_dict(self) -> Tensor:
+        return self.generator.get_state()
+
+    def load_state_dict(self, state: Tensor) -> None:
+        self.generator.set_state(state)
+
+
+class LoaderRestorer(Restorer):
+    """The load of a set-up loader, which can tell beforehand whether a state fits.
 
     Loading its own state would not undo a load: after a `break`, the next pass would then continue the old epoch.
     """
 
-    @override
-    def _try_saved_state(self) -> None:
-        self._target._checked_state(self._saved.values)
+    def __init__(
+        self, source: Source, loader: FabricLoader, saved: Any, path: tree.Path, omitted: Collection[Any]
+    ) -> None:
+        self._source, self._loader, self._saved, self._path = source, loader, saved, path
+        self._omitted = omitted
 
     @override
-    def finish(self) -> None:
-        self._load(self._saved, set(self._saved.devices))
+    def check(self) -> None:
+        self._state = self._source.read(self._saved)
+        if self._omitted:
+            own = self._loader.state_dict()
+            self._state = {name: own[name] for name in self._omitted if name in own} | self._state
+        try:
+            self._loader._checked_state(self._state)
+        except Exception as error:
+            raise self._source.refusal(self._path, error) from error
 
     @override
-    def undo(self) -> None:
-        pass
+    def apply(self) -> None:
+        self._loader.load_state_dict(self._state)
+
+
+def _outline(state: Any) -> dict[tree.Path, bool]:
+    """The paths of a state dict, and which of them hold None."""
+    return {path: leaf is None for path, leaf in tree.leaves(state)}
 
 
 def _copy_containers(node: Any) -> Any:

@@ -5,76 +5,82 @@ memory that training needs, the old state is freed first.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from typing_extensions import override
 
-from fabric._checkpoint import tensors, undo
+from fabric._checkpoint import tensors
+from fabric._checkpoint.agreement import KERNEL_OPTIONS
 from fabric._checkpoint.lazy_tensor import is_tensor
-from fabric._checkpoint.staging import Source, is_on_device
+from fabric._checkpoint.optimizer_order import OrderRestorer
+from fabric._checkpoint.restorer import Restorer
+from fabric._checkpoint.staging import Source, Staged, is_on_device
+from fabric._checkpoint.version import KEY
+from fabric._checkpoint.zero_shards import is_share_of_rank_zero
 from fabric._core import tree
-from fabric._parallel.optim import optimizers_in, parameters_of, state_of
+from fabric._parallel.optim import optimizers_in, state_of
 from fabric._quantization import optimizer_state
+from fabric._step.optimizer import find_record
+from fabric.errors import CheckpointError
 
-KERNEL_OPTIONS = {"foreach", "fused", "capturable"}
-"""These choose an optimizer's kernels, which depend on the device and not on the run, so a load leaves them alone."""
 # Options that torch has added over the years, and fills in itself when a state dict lacks them.
 _LATER_OPTIONS = {*KERNEL_OPTIONS, "differentiable", "maximize", "decoupled_weight_decay"}
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
-def has_torch_layout(saved: Any) -> bool:
-    """Whether this has the `state` and `param_groups` that `torch.optim.Optimizer.state_dict` returns."""
-    if not isinstance(saved, Mapping) or not isinstance(saved.get("state"), Mapping):
-        return False
-    groups = saved.get("param_groups")
-    return isinstance(groups, list | tuple) and all(isinstance(g, Mapping) and "params" in g for g in groups)
+class OptimizerRestorer(Restorer):
+    """The load of one optimizer, which comes after that of its `order`."""
 
+    is_undoable = True
 
-class OptimizerLoad:
-    """The constructor reads the saved state dict and raises if it does not fit. `apply` changes the optimizer."""
-
-    def __init__(
-        self, source: Source, optimizer: Optimizer, saved: Any, path: tree.Path, owns: Callable[[Tensor], bool]
-    ) -> None:
-        """`owns(parameter)` says whether this rank keeps a parameter's state."""
-        self._source, self._optimizer = source, optimizer
-        self._is_torchs = type(optimizer).__module__.startswith("torch.")
-        self._check_fit(saved["param_groups"], path)
-
-        rest = {key: value for key, value in saved.items() if key != "state"}
-        live = optimizer.state_dict() if len(rest) > 1 else {"param_groups": optimizer.param_groups}
-        self._rest = source.stage(rest, tensors.by_path({key: live.get(key) for key in rest}, path), path)
-        """The parameter groups, and whatever else a subclass saves."""
+    def __init__(self, source: Source, order: OrderRestorer, saved: Any, path: tree.Path) -> None:
+        self._source, self._order, self._saved, self._path = source, order, saved, path
+        self._optimizer = order.optimizer
+        self._is_torchs = type(order.optimizer).__module__.startswith("torch.")
         self._state: dict[Any, Any] = {}
+        """Each parameter's state, by its index. State that belongs to no parameter is `Staged`."""
         self._devices: dict[Tensor, dict[Any, torch.device]] = {}
         """By parameter and key, the destination of state that does not simply follow its parameter."""
+        self._backup: Staged | None = None
 
-        parameters: dict[Any, tuple[Tensor, bool]] = {}
+    @override
+    def check(self) -> None:
+        source, optimizer, saved, path = self._source, self._optimizer, self._saved, self._path
+        record = find_record(optimizer)
+        lacking_options = self._check_fit(saved["param_groups"], path)
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        parameters = dict(zip(indices, self._order.parameters, strict=True))
+        if KEY not in source.saved:  # fabric's own checkpoints hold all ranks' state
+            self._check_is_whole(parameters)
+
+        rest = {key: value for key, value in saved.items() if key != "state"}  # the groups, and what a subclass adds
+        live = optimizer.state_dict() if len(rest) > 1 else {"param_groups": optimizer.param_groups}
+        self._rest = source.stage(rest, {key: live.get(key) for key in rest}, path)
+        same_kernels = {}
         for group, live_group in zip(self._rest.values["param_groups"], optimizer.param_groups, strict=True):
-            same_kernels = all(bool(group.get(name)) == bool(live_group.get(name)) for name in ("fused", "capturable"))
-            for index, parameter in zip(group["params"], live_group["params"], strict=True):
-                parameters[index] = parameter, same_kernels
+            is_same = all(bool(group.get(name)) == bool(live_group.get(name)) for name in ("fused", "capturable"))
+            same_kernels.update(dict.fromkeys(group["params"], is_same))
             group.update({name: live_group[name] for name in KERNEL_OPTIONS & live_group.keys()})
-            for name in self._lacking_options:  # only with strict=False. Without them it could not step
+            for name in lacking_options:  # only with strict=False. Without them it could not step
                 group.setdefault(name, live_group[name])
-        for index, values in saved["state"].items():
-            at = (*path, "state", index)
-            if index not in parameters:
-                self._state[index] = source.stage(values, tensors.by_path(state_of(optimizer).get(index), at), at)
-                continue
-            parameter, same_kernels = parameters[index]
-            if owns(parameter):
-                self._state[index] = self._read_state(parameter, values, at)
-                if same_kernels and isinstance(values, Mapping):
-                    self._devices[parameter] = self._destinations(parameter, values, at)
-        self._unattached = self._state.keys() - parameters.keys()
 
-    def _check_fit(self, groups: Any, path: tree.Path) -> None:
+        for index, values in saved["state"].items():
+            at, parameter = (*path, "state", index), parameters.get(index)
+            if parameter is None:
+                self._state[index] = source.stage(values, state_of(optimizer).get(index), at)
+            elif record is None or record.step.owns(parameter):
+                self._state[index] = self._read_state(parameter, values, at)
+                if same_kernels[index] and isinstance(values, Mapping):
+                    self._devices[parameter] = self._destinations(parameter, values, at)
+
+    def _check_fit(self, groups: Any, path: tree.Path) -> list[str]:
+        """Raise unless the groups fit. Returns the options that the saved ones lack."""
         source, optimizer = self._source, self._optimizer
         there = [len(group["params"]) for group in groups]
         here = [len(group["params"]) for group in optimizer.param_groups]
@@ -83,10 +89,23 @@ class OptimizerLoad:
         # A wrapper's own defaults need not be in the groups, which belong to the optimizer that it wraps.
         options = getattr(optimizer, "defaults", {}).keys() & optimizer.param_groups[0].keys()
         lacking = sorted(options - _LATER_OPTIONS - groups[0].keys())
-        self._lacking_options = [name for name in lacking if all(name in group for group in optimizer.param_groups)]
         if source.strict and lacking:
             name = type(optimizer).__name__
             raise source.mismatch(path, f"is the state of another optimizer than {name}: it lacks {lacking}")
+        return [name for name in lacking if all(name in group for group in optimizer.param_groups)]
+
+    def _check_is_whole(self, parameters: dict[Any, Tensor]) -> None:
+        """Raise if `torch.save` has written one rank's share of the state under ZeRO."""
+        trained = {index: p for index, p in parameters.items() if p.requires_grad and not is_lazy(p)}
+        has_state = [index in self._saved["state"] for index in trained]
+        if is_share_of_rank_zero([parameter.numel() for parameter in trained.values()], has_state):
+            raise CheckpointError(
+                f"{self._source.name} has optimizer state for only {sum(has_state)} of {len(trained)} parameters, "
+                "which are rank 0's shard under ZeRO. Save with fabric.save() on all ranks. To have the other "
+                "parameters start afresh, call optimizer.load_state_dict() before set-up."
+            )
+        if record := find_record(self._optimizer):
+            record.step.check_is_whole(self._saved)
 
     def _read_state(self, parameter: Tensor, saved: Any, path: tree.Path) -> Any:
         """All of one parameter's state."""
@@ -127,24 +146,11 @@ class OptimizerLoad:
             return {}
         return {key: value.device for key, value in live.items() if isinstance(value, Tensor) and not value.is_meta}
 
-    @property
-    def has_own_code(self) -> bool:
-        """Whether its class replaces torch's loading, with code that may look at the parameters."""
-        return type(self._optimizer).load_state_dict is not Optimizer.load_state_dict
-
-    @property
-    def has_meta_parameters(self) -> bool:
-        """Whether its state would now follow parameters to the meta device."""
-        return any(parameter.is_meta for parameter in parameters_of(self._optimizer))
-
-    def back_up(self) -> undo.Undo:
-        """Keep what `apply` replaces, on the CPU."""
-        return undo.of_optimizer(self._optimizer, copied=self.has_own_code)
-
+    @override
     def apply(self) -> None:
-        """Load the optimizer."""
+        self._backup = Staged.backup(self._optimizer.state_dict(), self._path, copied=has_own_loading(self._optimizer))
         with old_state_off_device(self._optimizer):
-            state = {key: v.on_devices() if key in self._unattached else v for key, v in self._state.items()}
+            state = {key: v.on_devices() if isinstance(v, Staged) else v for key, v in self._state.items()}
             self._optimizer.load_state_dict({**self._rest.on_devices(), "state": state})
         # torch moves all but `step` to the parameter's device, and a subclass may move nothing.
         for parameter, devices in self._devices.items():
@@ -152,6 +158,17 @@ class OptimizerLoad:
             for key, device in devices.items():
                 if isinstance(loaded.get(key), Tensor):
                     loaded[key] = tensors.to_device(loaded[key], device)
+
+    @override
+    def undo(self) -> None:
+        if self._backup is not None:
+            with old_state_off_device(self._optimizer):
+                self._optimizer.load_state_dict(self._backup.on_devices())
+
+
+def has_own_loading(value: Any) -> bool:
+    """Whether `value.load_state_dict` is any other method than that of torch's optimizers."""
+    return type(value).load_state_dict is not Optimizer.load_state_dict
 
 
 @contextmanager
@@ -161,7 +178,7 @@ def old_state_off_device(value: Any) -> Iterator[None]:
     torch's own method replaces all of it, so it is dropped. Any other might keep or read some, so it waits on the
     CPU, and what is still in use afterwards moves back.
     """
-    if type(value).load_state_dict is Optimizer.load_state_dict:
+    if not has_own_loading(value):
         value.state.clear()
         yield
         return

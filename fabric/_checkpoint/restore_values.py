@@ -4,44 +4,75 @@ A dict, a list or a tensor is filled in place where it can be, because the calle
 Never twice, though: `best = model.state_dict()` begins as a view of the model, but was saved with other values.
 """
 
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from fabric._checkpoint import plain_data, tensors
-from fabric._checkpoint.staging import Staged
-from fabric._core import shards
+from fabric._checkpoint import tensors
+from fabric._checkpoint.restore_module import ModuleRestorer
+from fabric._checkpoint.restorer import Restorer
+from fabric._checkpoint.staging import Source, Staged
+from fabric._core import shards, tree
 
 
-class ValueLoader:
-    """Assigns the plain values of one load."""
+class TensorRestorer(Restorer):
+    """The load of a tensor that cannot be replaced, such as a parameter outside a module."""
 
-    def __init__(self, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, source: Source, tensor: Tensor, saved: Any, path: tree.Path) -> None:
+        self._source, self._tensor, self._saved, self._path = source, tensor, saved, path
+
+    @override
+    def check(self) -> None:
+        self._source.check_shape(self._tensor, self._saved, self._path)
+        self._values = self._source.read_like(self._saved, self._tensor, keep=False)
+
+    @override
+    def apply(self) -> None:
+        self._tensor.copy_(self._values)
+
+
+class ValuesRestorer(Restorer):
+    """The load of all other plain values of a state. It comes after that of the `modules`, and spares their tensors."""
+
+    def __init__(self, source: Source, modules: Sequence[ModuleRestorer]) -> None:
+        self._source, self._modules = source, modules
+        self._entries: list[tuple[Any, Any, Any, tree.Path]] = []
+        self._omitted: dict[tree.Path, Collection[Any]] = {}
         self._filled: dict[Any, Any] = {}
         """What has been given a value already. It is kept alive, so that no new object gets its address."""
-        self._kept_keys: dict[int, Collection[Any]] = {}
 
-    def keep_keys(self, mapping: Any, keys: Collection[Any]) -> None:
-        """Leave these keys in a dict of the state, although the checkpoint lacks them."""
-        if keys:
-            self._kept_keys[id(mapping)] = keys
+    def add(self, container: Any, key: Any, saved: Any, path: tree.Path, omitted: Collection[Any]) -> None:
+        """Add `container[key]`, which lies at `path`. If it is a dict, it keeps its `omitted` keys."""
+        self._entries.append((container, key, saved, path))
+        self._omitted[path] = omitted
 
-    def mark_filled(self, loaded: Iterable[Tensor]) -> None:
-        """Note tensors that have been loaded in another way, and must not be overwritten through a view."""
-        for tensor in loaded:
-            self._filled[tensors.memory_key(shards.to_local(tensor))] = tensor
+    @override
+    def check(self) -> None:
+        self._staged = [
+            self._source.stage(saved, container[key], path) for container, key, saved, path in self._entries
+        ]
 
-    def assign(self, container: Any, key: Any, staged: Staged) -> None:
+    @override
+    def apply(self) -> None:
+        loaded = (tensor for module in self._modules for tensor in module.targets.values())
+        self._filled = {tensors.memory_key(shards.to_local(tensor)): tensor for tensor in loaded}
+        for (container, key, _, _), staged in zip(self._entries, self._staged, strict=True):
+            if isinstance(container, MutableMapping | list):
+                self._assign(container, key, staged)
+            else:
+                self._fill(container[key], staged)
+
+    def _assign(self, container: Any, key: Any, staged: Staged) -> None:
         """Make `container[key]` the saved value."""
-        if not self.fill(container[key], staged):
+        if not self._fill(container[key], staged):
             if staged.devices and type(container) in (dict, list):
                 container[key] = None  # frees the old value's device memory before the new one arrives
             container[key] = staged.on_devices()
 
-    def fill(self, value: Any, staged: Staged) -> bool:
+    def _fill(self, value: Any, staged: Staged) -> bool:
         """Put the saved value into `value` itself. Returns False if that cannot hold it."""
         saved = staged.values
         key = tensors.memory_key(value) if isinstance(value, Tensor) else id(value)
@@ -61,20 +92,20 @@ class ValueLoader:
         return True
 
     def _fill_mapping(self, value: MutableMapping[Any, Any], staged: Staged) -> None:
-        if self._strict:
-            kept = self._kept_keys.get(id(value), ())
+        if self._source.strict:
+            kept = self._omitted.get(staged.path, ())
             for key in [key for key in value if key not in staged.values and key not in kept]:
                 del value[key]
         for key in staged.values:
             if key in value:
-                self.assign(value, key, staged.child(key))
+                self._assign(value, key, staged.child(key))
             else:
                 value[key] = staged.child(key).on_devices()
 
     def _fill_list(self, value: list[Any], staged: Staged) -> None:
-        if len(value) == len(staged.values) and not plain_data.is_flat(value):
+        if len(value) == len(staged.values):
             for index in range(len(value)):
-                self.assign(value, index, staged.child(index))
+                self._assign(value, index, staged.child(index))
         else:
             value.clear()
             value.extend(staged.on_devices())

@@ -6,8 +6,9 @@ old values and may have no room for both. A tensor moves to the device only when
 A tensor follows its live counterpart, if that is on a device or is a DTensor. Otherwise it goes where it was saved.
 """
 
+import copy
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,16 @@ class Staged:
     devices: dict[tree.Path, torch.device]
     """The destination of each tensor that is not to stay on the CPU."""
 
+    @classmethod
+    def backup(cls, live: Any, path: tree.Path, copied: bool = True) -> "Staged":
+        """A live state dict, for an undo. Unless the load may write into what is on the CPU, that is not `copied`."""
+        found = tensors.by_path(live, path)
+        devices = {at: tensor.device for at, tensor in found.items() if is_on_device(tensor)}
+        if not copied:
+            return cls(tensors.map_once(_on_cpu, live), path, devices)
+        copies = {id(tensor): _on_cpu(tensor, copy=True) for tensor in found.values()}
+        return cls(copy.deepcopy(live, copies), path, devices)
+
     def child(self, key: Any) -> "Staged":
         """One entry of a staged dict or list."""
         return Staged(self.values[key], (*self.path, key), self.devices)
@@ -53,11 +64,14 @@ class Staged:
 class Source:
     """An open checkpoint, with the options of the load that reads it."""
 
-    def __init__(self, name: str, layouts: SavedLayouts, strategy: Strategy, strict: bool, mapped: bool) -> None:
-        """`mapped` says that tensors may be memory-mapped views of the file, which must be copied to be kept."""
-        self.name, self.strategy = name, strategy
+    def __init__(self, name: str, saved: Any, target: Any, strategy: Strategy, strict: bool, mapped: bool) -> None:
+        """`saved` is the checkpoint's tree, and `target` the state, module or optimizer that is being loaded.
+
+        `mapped` says that tensors may be memory-mapped views of the file, which must be copied to be kept.
+        """
+        self.name, self.saved, self.strategy = name, saved, strategy
         self.strict, self.mapped = strict, mapped
-        self.layouts = layouts
+        self.layouts = SavedLayouts(saved, strategy, target)
 
     def read(self, saved: Any) -> Any:
         """A saved tree with all of its tensors in CPU memory, unsharded."""
@@ -69,8 +83,11 @@ class Source:
             return shards.shard_like(saved, live, tensors.CPU)
         return tensors.read_all(saved, self.mapped and keep)
 
-    def stage(self, saved: Any, live: dict[tree.Path, Tensor], path: tree.Path) -> Staged:
-        """Read the saved tree at `path`. `live` has the tensors that it replaces, by their paths."""
+    def stage(
+        self, saved: Any, replaced: Any, path: tree.Path, shaped_like: Mapping[tree.Path, Tensor] | None = None
+    ) -> Staged:
+        """Read the saved tree at `path`. Its tensors follow those of the tree `replaced`, or else of `shaped_like`."""
+        live = {**(shaped_like or {}), **tensors.by_path(replaced, path)}
         devices = {}
         read_once = functools.cache(self.read)
         # Without records, the further items of a list that has grown follow its first.
@@ -101,7 +118,17 @@ class Source:
         what = tree.show_path(path, "state")
         return CheckpointError(f"{self.name} does not fit: {what} {how}. Build the same objects that were saved.")
 
+    def refusal(self, path: tree.Path, error: Exception) -> CheckpointError:
+        """The error for an entry that its live object has refused."""
+        cause = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        what = tree.show_path(path, "state") if path else "the optimizer"
+        return CheckpointError(f"{self.name} cannot be loaded into {what}. {cause}")
+
 
 def is_on_device(tensor: Tensor) -> bool:
     """Whether a tensor takes up an accelerator's memory."""
     return not tensor.is_cpu and not tensor.is_meta
+
+
+def _on_cpu(tensor: Tensor, copy: bool = False) -> Tensor:
+    return tensor if tensor.is_meta else tensors.to_device(tensor, tensors.CPU, copy)
