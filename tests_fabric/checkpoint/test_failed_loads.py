@@ -34,11 +34,9 @@ class Refusing(nn.Module):
 
 
 class Locked(collections.UserDict):
-    is_locked = False
-
     def __setitem__(self, key, value):
-        if self.is_locked and key == "second":
-            raise ValueError("refused")
+        if key in self:
+            refuse()
         super().__setitem__(key, value)
 
 
@@ -50,6 +48,7 @@ class OwnLoading(torch.optim.SGD):
             entry["momentum_buffer"].zero_()
         super().load_state_dict(state_dict)
         if self.refuses:
+            self.refuses = False
             refuse()
 
 
@@ -57,9 +56,10 @@ def refuse(*args):
     raise ValueError("refused")
 
 
-def refuse_only(module):
-    """A hook that lets a load try a copy of the module first."""
-    return lambda loaded, keys: refuse() if loaded is module else None
+def refuse_once():
+    """A hook that refuses the checkpoint, and then takes the earlier state back."""
+    calls = iter([refuse])
+    return lambda *args: next(calls, lambda: None)()
 
 
 def everything(fabric, seed, steps):
@@ -69,7 +69,7 @@ def everything(fabric, seed, steps):
     extra.grad = torch.ones(2) * steps
     own.step()
     state |= {"generator": torch.Generator().manual_seed(seed), "custom": Refusing(steps), "extra": extra}
-    return state | {"own": own, "history": [seed] * steps, "locked": Locked(first=torch.tensor(seed), second=seed)}
+    return state | {"own": own, "history": [seed] * steps}
 
 
 def snapshot(state):
@@ -80,7 +80,6 @@ def snapshot(state):
         found[key].append(state[key].param_groups[0]["lr"])
     custom = state["custom"]
     found["custom"] = custom.note, custom.counts.clone(), weights(custom.linear)
-    found["locked"] = copy.deepcopy(dict(state["locked"]))
     return found | {"model": weights(state["model"]), "random": [state["generator"].get_state(), torch.get_rng_state()]}
 
 
@@ -90,11 +89,10 @@ def test_a_failure_in_any_object_on_one_rank_changes_none(fabric, tmp_path):
     fabric.checkpoint(tmp_path, saved, step=2)
     expected = snapshot(saved)
     faults = [
-        lambda state: state["optimizer"].register_load_state_dict_post_hook(refuse),
-        lambda state: state["custom"].register_load_state_dict_post_hook(refuse_only(state["custom"])),
-        lambda state: state["model"].blocks[1].register_load_state_dict_pre_hook(refuse),
+        lambda state: state["optimizer"].register_load_state_dict_post_hook(refuse_once()),
+        lambda state: state["custom"].register_load_state_dict_post_hook(refuse_once()),
+        lambda state: state["model"].blocks[1].register_load_state_dict_pre_hook(refuse_once()),
         lambda state: setattr(state["own"], "refuses", True),
-        lambda state: setattr(state["locked"], "is_locked", True),
     ]
     for fault in faults:
         state = everything(fabric, seed=5, steps=1)
@@ -154,20 +152,34 @@ class LazyAverage:
         self.history += state["history"]
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_object_keeps_nothing_that_a_failed_load_has_added(tmp_path):
-    average, saved = LazyAverage(), {"shadow": {"weight": torch.ones(2)}, "best": 0.5, "history": []}
-    fail_to_load(alone(), tmp_path / "a", saved, average)
-    assert vars(average) == vars(LazyAverage())
-
-    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.1)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    before = scheduler.state_dict()
-    fail_to_load(alone(), tmp_path / "a", torch.optim.lr_scheduler.StepLR(optimizer, 5), scheduler)
-    assert scheduler.state_dict() == before
-
+def test_an_object_that_does_not_take_its_state_back_gets_a_warning(tmp_path):
+    saved = {"shadow": {"weight": torch.ones(2)}, "best": 0.5, "history": []}
     with pytest.warns(UserWarning, match="the LazyAverage has kept entries"):
-        fail_to_load(alone(), tmp_path / "a", saved | {"history": [1.0]}, average)
+        fail_to_load(alone(), tmp_path / "a", saved, LazyAverage())
+
+    model = nn.Linear(1, 1)
+    model.register_load_state_dict_post_hook(refuse)
+    with pytest.warns(UserWarning, match="did not take its earlier state back.*refused"):
+        fail_to_load(alone(), tmp_path / "a", nn.Linear(1, 1), model)
+
+
+def test_a_container_that_refuses_a_value_leaves_a_partial_load_and_says_so(tmp_path):
+    alone().save(tmp_path / "a", {"locked": {"first": 1}})
+    with pytest.raises(CheckpointError, match="partly loaded.*refused"):
+        alone().load(tmp_path / "a", {"locked": Locked(first=0)})
+
+
+@pytest.mark.filterwarnings("error")
+def test_keys_and_shapes_that_a_modules_own_code_does_not_mend_are_undone(tmp_path):
+    def build(width=2, **options):
+        return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(width, **options))
+
+    alone().save(tmp_path / "a", {"model": build()})
+    for model, match in ((build(3), "size mismatch for 1.weight"), (build(affine=False), "unexpected keys.*1.weight")):
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(CheckpointError, match=match):
+            alone().load(tmp_path / "a", {"model": model})
+        assert_same(model.state_dict(), before)
 
 
 def stepped(fabric, kind, width=4, **options):

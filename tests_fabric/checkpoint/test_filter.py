@@ -1,4 +1,4 @@
-"""A numbered checkpoint may leave things out. A strict resume accepts exactly those."""
+"""A save may leave things out. A strict load accepts exactly those."""
 
 import pytest
 import torch
@@ -116,6 +116,9 @@ def test_leaving_out_a_trained_parameter_is_refused_after_saving_it(fabric, tmp_
     resumed = new_state(fabric)
     assert fabric.resume(tmp_path, resumed) == 2
     assert_same(weights(resumed["model"]), weights(state["model"]))
+    with pytest.raises(UsageError, match="leaves out 4 trained.*saved without the filter"):
+        fabric.save(tmp_path / "last", state, filter=keep)
+    assert_same(dict(fabric.load(tmp_path / "last")["model"]), weights(state["model"]))
     with pytest.raises(UsageError, match=r"state\['models'\]\['student'\]"):
         fabric.checkpoint(tmp_path, {"models": {"student": state["model"]}}, 3, filter={"models": lambda *_: False})
 

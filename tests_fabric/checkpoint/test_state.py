@@ -113,19 +113,18 @@ def test_leftovers(kind, tmp_path):
 
 
 @both_kinds
-def test_filter_and_strict(kind, tmp_path):
+def test_a_load_accepts_what_the_filter_of_a_save_has_left_out(kind, tmp_path):
     fabric, model, counter = alone(kind), tiny_lm(1), Counter(4)
     keep = {"model": lambda name, _: "up" in name, "counter": lambda name, _: name == "count", "n": lambda *_: False}
     fabric.save(tmp_path / "a", {"model": model, "counter": counter, "n": 1}, filter=keep)
     assert counter.name == "counter"
     assert fabric.load(tmp_path / "a", {"model": tiny_lm()}, strict=False) == {"counter": {"count": 4}}
     state = {"model": tiny_lm(2), "n": 5}
-    with pytest.raises(CheckpointKeyError, match=r"lacks state\['n'\]"):
-        fabric.load(tmp_path / "a", state)
-    with pytest.raises(CheckpointKeyError, match="missing keys.*embed.weight"):
-        fabric.load(tmp_path / "a", {"model": state["model"]})
-    fabric.load(tmp_path / "a", state, strict=False)
-    mixed = weights(tiny_lm(2)) | {name: value for name, value in weights(model).items() if "up" in name}
+    state["model"].frozen = model.frozen
+    fabric.load(tmp_path / "a", state)
+    mixed = weights(tiny_lm(2)) | {
+        name: value for name, value in weights(model).items() if "up" in name or "frozen" in name
+    }
     assert_same((weights(state["model"]), state["n"]), (mixed, 5))
     with pytest.raises(CheckpointKeyError, match="No key of .* is one of the model"):
         fabric.load_raw(tmp_path / "a", model, strict=False)
