@@ -6,15 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fabric._checkpoint.capture import Capture
+from fabric._checkpoint.capture import KERNEL_OPTIONS, Capture
 from fabric._checkpoint.divergence import diverged_tensors
 from fabric._core import shards
 from fabric._step.engine import GradientEngine
 from fabric._step.registry import OptimizerRecord
 from fabric.strategies import Strategy
-
-KERNEL_OPTIONS = {"foreach", "fused", "capturable"}
-"""The options of an optimizer that depend on the device and not on the run. They are neither compared nor loaded."""
 
 
 def disagreement(engine: GradientEngine, capture: Capture) -> str | None:

@@ -23,6 +23,7 @@ from fabric._core.optional import is_instance
 from fabric._core.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup
+from fabric._parallel.placement import is_empty
 from fabric._step import progress
 from fabric._step.engine import GradientEngine
 from fabric._step.module import FabricModule, original
@@ -31,6 +32,8 @@ from fabric._step.registry import OptimizerRecord
 from fabric.errors import ConfigError, MismatchError, UsageError
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
+KERNEL_OPTIONS = {"foreach", "fused", "capturable"}
+"""The options of an optimizer that depend on the device and not on the run. They are neither compared nor loaded."""
 
 
 def is_stateful(value: Any) -> bool:
@@ -256,7 +259,7 @@ def _check_has_values(module: nn.Module, path: tree.Path) -> None:
                 f"{tree.show_path((*path, name), 'state')} is a DTensor of quantized shards, which could not be loaded "
                 "again. Shard a quantized model with strategy='fsdp', or save it before it is quantized."
             )
-    if empty := [name for name, parameter in original(module).named_parameters() if parameter.is_meta]:
+    if empty := [name for name, parameter in original(module).named_parameters() if is_empty(parameter)]:
         raise UsageError(
             f"{tree.show_path((*path, empty[0]), 'state')} is on the meta device, so it has no values to save. "
             "Set the model up, or load it, first."

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from fabric._checkpoint import rank_values, records, single_file_writer
 from fabric._checkpoint.agreement import disagreement
 from fabric._checkpoint.capture import Capture, Filter, check_state
-from fabric._checkpoint.gathering import gather_copies, gather_to_rank_zero
-from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero, rank_zero_path
+from fabric._checkpoint.gathering import gather_to_rank_zero
+from fabric._checkpoint.rank_zero import on_rank_zero, rank_zero_path
 from fabric._checkpoint.storage import StoragePath, wrap_errors
 from fabric._comm.communicator import Communicator
 from fabric._core.timeline import Activity
@@ -31,7 +31,7 @@ REFUSED = "refused"
 
 
 class Checkpointer:
-    """`Fabric` documents `save`, `load` and `full_state_dict`. Numbered checkpoints and exports build on the rest."""
+    """`Fabric` documents `save` and `load`. Numbered checkpoints and exports build on the other methods."""
 
     def __init__(self, engine: GradientEngine, loaders: LoaderSetup) -> None:
         self.engine, self.strategy, self.comm = engine, engine.strategy, engine.strategy.comm
@@ -140,18 +140,6 @@ class Checkpointer:
             saved = reading.open_checkpoint(place, self.comm, weights_only, verify, mapped, keys_like=state)
             source = staging.Source(str(place), saved, state, self.strategy, strict, mapped)
             return restore.restore(source, state, self.engine, self._loaders)
-
-    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        check_module("full_state_dict(model)", model)
-        with self.comm.long_call("full_state_dict"):
-            live, mismatch = self.weights(model)
-            weights = gather_copies(live, self.strategy.is_global_zero)
-            if mismatch:
-                from fabric._checkpoint.rescue import rescue
-
-                what = "The state dict, with the lowest rank's values,"
-                raise MismatchError(f"{mismatch}\n{from_rank_zero(self.comm, lambda: rescue(what, weights))}")
-        return {} if weights is None else weights
 
     def weights(self, model: nn.Module) -> tuple[dict[str, Any], str | None]:
         """The state dict that a checkpoint would hold of a model, still live, and what the ranks disagree in."""

@@ -67,7 +67,7 @@ def checksums(named: Mapping[Any, Tensor]) -> dict[Any, bytes]:
     hashes = {name: hashlib.blake2b(f"{t.shape} {t.dtype}".encode(), digest_size=8) for name, t in named.items()}
     by_device = defaultdict(list)
     for name, tensor in named.items():
-        for dense in _dense_parts(tensor):
+        for dense in dense_parts(tensor):
             if dense.numel():
                 by_device[dense.device].append((name, dense))
     for device, parts in by_device.items():
@@ -84,19 +84,19 @@ def checksums(named: Mapping[Any, Tensor]) -> dict[Any, bytes]:
     return {name: digest.digest() for name, digest in hashes.items()}
 
 
-def _dense_parts(tensor: Any) -> Iterator[Tensor]:
+def dense_parts(tensor: Any) -> Iterator[Tensor]:
     """The plain, real tensors that hold this rank's values of a tensor of any kind."""
     if torch_private.has_inner_tensors(tensor) and not shards.is_sharded(tensor):  # such as a quantized weight
         for inner in torch_private.inner_tensors(tensor):
-            yield from _dense_parts(inner)
+            yield from dense_parts(inner)
     elif shards.is_sharded(tensor):
-        yield from _dense_parts(shards.to_local(tensor))
+        yield from dense_parts(shards.to_local(tensor))
     elif tensor.is_sparse:
         coalesced = tensor.detach().coalesce()
         yield coalesced.indices()
-        yield from _dense_parts(coalesced.values())
+        yield from dense_parts(coalesced.values())
     elif tensor.layout != torch.strided:
-        yield from _dense_parts(tensor.values())
+        yield from dense_parts(tensor.values())
     elif tensor.is_complex():
         yield torch.view_as_real(tensor.detach().resolve_conj())
     else:

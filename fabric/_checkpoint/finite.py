@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fabric._checkpoint import tensors
+from fabric._checkpoint.divergence import dense_parts
 from fabric._core import shards
 from fabric._parallel.optim import parameters_of
+from fabric._parallel.placement import is_empty
 from fabric._step.engine import GradientEngine
 
 
@@ -31,10 +33,9 @@ def has_finite_weights(state: Mapping[str, Any], engine: GradientEngine) -> bool
     return all(engine.strategy.comm.distinct_objects(is_finite))
 
 
-def _extremes(parameter: Tensor) -> tuple[Tensor, ...]:
+def _extremes(parameter: Tensor) -> list[Tensor]:
     """The least and the greatest of this rank's values. Both are NaN if any value is."""
-    local = shards.to_local(parameter)
-    is_dense = type(local) in (Tensor, nn.Parameter) and local.layout == torch.strided
-    if not is_dense or local.is_meta or not local.numel():
-        return ()
-    return tuple(torch.aminmax(torch.view_as_real(local) if local.is_complex() else local))
+    if nn.parameter.is_lazy(parameter) or is_empty(parameter):
+        return []
+    parts = [part for part in dense_parts(parameter) if part.is_floating_point() and part.itemsize > 1 and part.numel()]
+    return [extreme for part in parts for extreme in torch.aminmax(part)]

@@ -33,7 +33,8 @@ def rank_zero_path(comm: Communicator, path: Any) -> tuple[StoragePath, Mismatch
     if len(paths) > 1 and _differ_by_rank_number(paths):
         error = MismatchError(
             f"Rank 0 gave the path {first} and rank 1 gave {StoragePath.of(paths[1])}, but a checkpoint is one for the "
-            "whole job, and only rank 0's path is used. Give all ranks the same one: each gets its own values back."
+            "whole job, and only rank 0's path is used. Give all ranks the same one, and each gets its own values "
+            "back. For a file of each rank's own, use torch.save and torch.load."
         )
     elif comm.rank == 0 and len(set(paths)) > 1:
         logger.info("the ranks gave different paths, and all use rank 0's, %s", first)

@@ -12,7 +12,7 @@ backed up, and its keys are checked once that code has run.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -26,10 +26,8 @@ from fabric._checkpoint.restorer import Restorer
 from fabric._checkpoint.staging import Source, Staged, is_on_device
 from fabric._checkpoint.storage import wrap_errors
 from fabric._checkpoint.ties import check_ties
-from fabric._core import shards, torch_private, tree
-from fabric._parallel import deferred
+from fabric._core import quantized, shards, torch_private, tree
 from fabric._parallel.placement import is_deferred, is_empty
-from fabric._quantization.loading import QuantizedLoad
 from fabric.errors import CheckpointError, CheckpointKeyError
 
 _SHARDING_HOOKS = ("torch.distributed.fsdp", "fabric._parallel")
@@ -59,6 +57,9 @@ class ModuleRestorer(Restorer):
         """What `load_state_dict` is given. A `Staged` entry is moved to its devices first."""
         self._unread: dict[str, Any] = {}
         """The entries that go from the file straight to their tensor."""
+        self._quantized_keys: set[str] = set()
+        """The entries that `_load_quantized` takes care of."""
+        self._load_quantized: Callable[[], None] = lambda: None
         self._backup: Staged | None = None
 
     @override
@@ -70,9 +71,13 @@ class ModuleRestorer(Restorer):
         live = live_state_dict(module)
         found = _with_live_keys(saved, live)
         self._omitted = {key for key in live if without_compile_prefix(key) in self._omitted}
-        self._quantized = QuantizedLoad(module, found)
-        self._omitted |= self._quantized.keys | self._quantized.parameter_names
-        live, found = ({k: v for k, v in keys.items() if k not in self._quantized.keys} for keys in (live, found))
+        if quantized.has_quantized_layers(module) or any(str(key).endswith("SCB") for key in found):
+            from fabric._quantization.loading import QuantizedLoad
+
+            load = QuantizedLoad(module, found)
+            self._quantized_keys, self._load_quantized = load.keys, load.apply
+            self._omitted |= load.keys | load.parameter_names
+            live, found = ({k: v for k, v in entries.items() if k not in load.keys} for entries in (live, found))
         for key, value in live.items():
             if key in found and isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
                 self.targets[key] = value
@@ -90,7 +95,7 @@ class ModuleRestorer(Restorer):
         wrong_shape = [key for key, value in self.targets.items() if getattr(found[key], "shape", None) != value.shape]
         missing = [key for key in live if key not in found and key not in self._omitted]
         unexpected = [key for key in found if key not in live]
-        self._matches_no_key = bool(found and live) and len(unexpected) == len(found) and not self._quantized.keys
+        self._matches_no_key = bool(found and live) and len(unexpected) == len(found) and not self._quantized_keys
         doubtful = wrong_shape + (missing + unexpected if self._source.strict else [])
         may_be_renamed = self._matches_no_key and any(str(key).startswith(with_own_code) for key in found)
         if (doubtful or may_be_renamed) and all(str(key).startswith(with_own_code) for key in doubtful):
@@ -156,7 +161,7 @@ class ModuleRestorer(Restorer):
             self._backup = Staged.backup(self._entries_with_values(), self._path)
         self._fill_from_file()
         self._materialize_meta_tensors()
-        self._quantized.apply()
+        self._load_quantized()
         result = self._load(self._values, self._source.strict and not self._omitted)
         self.missing, self.unexpected = ([key for key in keys if key not in self._omitted] for keys in result)
         self._check_keys(self.missing, self.unexpected)
@@ -177,7 +182,7 @@ class ModuleRestorer(Restorer):
         entries.update(metric_states(self._module))
         for key, value in list(entries.items()):
             has_no_values = isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or is_empty(value))
-            is_left_alone = key in self._omitted and key not in self._quantized.keys
+            is_left_alone = key in self._omitted and key not in self._quantized_keys
             if has_no_values or is_left_alone:
                 del entries[key]
         return entries
@@ -199,7 +204,9 @@ class ModuleRestorer(Restorer):
     def _fill_from_file(self) -> None:
         for target, key in {self.targets[key]: key for key in self._unread}.items():  # a tied weight is read once
             if self._waits_for_set_up(target):
-                deferred.load_later(target, self._unread[key])
+                from fabric._parallel.deferred import load_later
+
+                load_later(target, self._unread[key])
                 continue
             try:
                 with wrap_errors("read", self._source.name):

@@ -16,7 +16,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._checkpoint import tensors
-from fabric._checkpoint.agreement import KERNEL_OPTIONS
+from fabric._checkpoint.capture import KERNEL_OPTIONS
 from fabric._checkpoint.optimizer_order import OrderRestorer
 from fabric._checkpoint.restore_optimizer import old_state_off_device
 from fabric._checkpoint.restorer import Restorer

@@ -16,16 +16,15 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fabric._checkpoint import tensors
-from fabric._checkpoint.agreement import KERNEL_OPTIONS
+from fabric._checkpoint.capture import KERNEL_OPTIONS
 from fabric._checkpoint.lazy_tensor import is_tensor
 from fabric._checkpoint.optimizer_order import OrderRestorer
 from fabric._checkpoint.restorer import Restorer
 from fabric._checkpoint.staging import Source, Staged, is_on_device
 from fabric._checkpoint.version import KEY
 from fabric._checkpoint.zero_shards import is_share_of_rank_zero
-from fabric._core import tree
+from fabric._core import quantized, tree
 from fabric._parallel.optim import optimizers_in, state_of
-from fabric._quantization import optimizer_state
 from fabric._step.optimizer import find_record
 from fabric.errors import CheckpointError
 
@@ -110,8 +109,12 @@ class OptimizerRestorer(Restorer):
     def _read_state(self, parameter: Tensor, saved: Any, path: tree.Path) -> Any:
         """All of one parameter's state."""
         read = functools.partial(self._read, parameter)
-        if not isinstance(saved, Mapping):
+        entries = saved.values() if isinstance(saved, Mapping) else ()
+        may_be_quantized = any(isinstance(one, Mapping) or quantized.is_quantized_wrapper(one) for one in entries)
+        if not (entries and (may_be_quantized or quantized.is_low_bit_optimizer(self._optimizer))):
             return tensors.map_with_paths(read, saved, path)
+        from fabric._quantization import optimizer_state
+
         items = []
         for key, value in saved.items():
             if not optimizer_state.is_quantized_state(self._optimizer, key, value):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fabric._checkpoint import records
+from fabric._checkpoint.nesting import check_nesting
 from fabric._checkpoint.staging import Source
 from fabric._core import tree
 from fabric._core.callsite import warn
@@ -14,6 +15,7 @@ def tree_of_this_rank(source: Source, state: Mapping[str, Any]) -> Any:
     saved, comm = source.saved, source.strategy.comm
     by_rank = getattr(saved, records.RANK_VALUES, [])
     if len(by_rank) == comm.size:
+        check_nesting(by_rank[comm.rank])
         return _with_values(saved, by_rank[comm.rank])
     paths = dict.fromkeys(path for own in by_rank for path in own if path[0] in (state or saved))
     if paths and comm.rank == 0:

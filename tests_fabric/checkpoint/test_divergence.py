@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from fabric._checkpoint.divergence import diverged_parameters
+from fabric._checkpoint.finite import has_finite_weights
+from fabric._core import shards
 from fabric.errors import MismatchError
 from tests_fabric.helpers.costs import device_memory, host_waits
 from tests_fabric.helpers.harness import XLA, assert_same, on_ranks, seeded, tiny_lm, weights
@@ -96,3 +98,19 @@ def test_learning_rates_that_differ_are_refused_at_the_next_save(fabric, tmp_pat
         optimizer.param_groups[0].update(lr=0.5, betas=(0.8 if is_last else 0.9, 0.99))
         with pytest.raises(MismatchError, match=r"betas=\(0.8, 0.99\) on another"):
             fabric.save(tmp_path / "a", {"optimizer": optimizer})
+
+
+@on_ranks(["single", "fsdp3"])
+def test_all_ranks_learn_of_a_trained_weight_that_is_not_finite(fabric):
+    model = fabric.setup(tiny_lm())
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters()))
+
+    def write(parameter, value):
+        if fabric.global_rank == fabric.world_size - 1:
+            shards.to_local(parameter.detach())[0, 0] = value
+
+    write(model.frozen.weight, -torch.inf)  # as a mask may hold
+    for value in (torch.nan, torch.inf, -torch.inf, 3e38):
+        write(optimizer.param_groups[0]["params"][0], value)
+        for state in ({"model": model}, {"model": model.state_dict()}):
+            assert has_finite_weights(state, fabric._engine) == (value == 3e38)

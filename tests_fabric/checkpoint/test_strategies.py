@@ -182,7 +182,7 @@ def test_damage_that_one_rank_finds_stops_all(fabric, tmp_path):
         state["rank"] = None
         assert fabric.resume(tmp_path, state) == 1
     assert sum("Passing over" in str(warning.message) for warning in caught) == fabric.is_global_zero
-    assert state["rank"] == 0
+    assert state["rank"] == fabric.global_rank
     assert_close(weights(state["model"]), undisturbed(1)["model"])
 
 

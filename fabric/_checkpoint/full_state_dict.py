@@ -1,0 +1,24 @@
+"""`Fabric.full_state_dict`: a copy of a model's weights, unsharded, on rank 0's CPU."""
+
+from typing import Any
+
+from torch import nn
+
+from fabric._checkpoint.checkpointer import Checkpointer, check_module
+from fabric._checkpoint.gathering import gather_copies
+from fabric._checkpoint.rank_zero import from_rank_zero
+from fabric._checkpoint.rescue import rescue
+from fabric.errors import MismatchError
+
+
+def full_state_dict(checkpointer: Checkpointer, model: nn.Module) -> dict[str, Any]:
+    """The state dict on rank 0, and an empty dict on the others. All ranks call this."""
+    check_module("full_state_dict(model)", model)
+    comm = checkpointer.comm
+    with comm.long_call("full_state_dict"):
+        live, mismatch = checkpointer.weights(model)
+        weights = gather_copies(live, checkpointer.strategy.is_global_zero)
+        if mismatch:
+            kept = from_rank_zero(comm, lambda: rescue("The state dict, with the lowest rank's values,", weights))
+            raise MismatchError(f"{mismatch}\n{kept}")
+    return {} if weights is None else weights
