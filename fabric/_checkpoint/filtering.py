@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fabric._checkpoint import frozen, tensors
-from fabric._checkpoint.capture import Filter, without_compile_prefix
+from fabric._checkpoint.capture import Filter
 from fabric._checkpoint.omissions import Omissions
 from fabric._checkpoint.trained import trained_by
 from fabric._comm.communicator import Communicator
@@ -60,9 +60,9 @@ def _kept_entries(entries: Mapping[str, Any], owner: Any, keep: Callable[[str, A
     decided_by: dict[str, str] = {}  # the scales of a quantized weight are kept or left out with it
     if isinstance(owner, nn.Module):  # the parameters themselves, whose `requires_grad` a filter may ask for
         parameters = original(owner).named_parameters(remove_duplicate=False)
-        shown |= {without_compile_prefix(name): parameter for name, parameter in parameters}
+        shown |= {without_wrapper_names(name): parameter for name, parameter in parameters}
         for part, weight in weight_keys(original(owner)).items():
-            decided_by[without_compile_prefix(part)] = without_compile_prefix(weight)
+            decided_by[without_wrapper_names(part)] = without_wrapper_names(weight)
     kept: Any = OrderedDict() if type(entries) is OrderedDict else {}
     for name, value in entries.items():
         asked = decided_by.get(name, name)

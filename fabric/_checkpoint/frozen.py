@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._checkpoint.capture import without_compile_prefix
 from fabric._checkpoint.omissions import Omissions
 from fabric._comm.communicator import Communicator
 from fabric._core import shards, tree
 from fabric._core.flat import as_bytes
+from fabric._core.torch_private import without_wrapper_names
 from fabric._step.module import original
 from fabric.errors import CheckpointError
 
@@ -29,7 +29,7 @@ def checksums(
 ) -> Checksums:
     """Those of the frozen parameters that were left out of the state's modules. All ranks call this."""
     parameters = {
-        (key, without_compile_prefix(name)): parameter
+        (key, without_wrapper_names(name)): parameter
         for key in omissions.names
         if isinstance(state.get(key), nn.Module)
         for name, parameter in original(state[key]).named_parameters()

@@ -143,7 +143,7 @@ class _Plan:
         elif isinstance(value, Tensor):
             self._objects.append(TensorRestorer(source, value, saved, path))
         elif isinstance(value, FabricLoader):
-            self._objects.append(LoaderRestorer(source, value, saved, path, omitted))
+            self._objects.append(LoaderRestorer(source, value, saved, path))
         elif isinstance(value, torch.Generator):
             self._objects.append(ObjectRestorer(source, GeneratorState(value), saved, path))
         else:

@@ -27,6 +27,7 @@ from fabric._checkpoint.staging import Source, Staged, is_on_device
 from fabric._checkpoint.storage import wrap_errors
 from fabric._checkpoint.ties import check_ties
 from fabric._core import quantized, shards, torch_private, tree
+from fabric._core.torch_private import without_wrapper_names
 from fabric._parallel.placement import is_deferred, is_empty
 from fabric.errors import CheckpointError, CheckpointKeyError
 
@@ -163,7 +164,10 @@ class ModuleRestorer(Restorer):
         self._materialize_meta_tensors()
         self._load_quantized()
         result = self._load(self._values, self._source.strict and not self._omitted)
-        self.missing, self.unexpected = ([key for key in keys if key not in self._omitted] for keys in result)
+        omitted = set(map(without_wrapper_names, self._omitted))  # torch reports keys with those names
+        self.missing, self.unexpected = (
+            [k for k in keys if without_wrapper_names(k) not in omitted] for keys in result
+        )
         self._check_keys(self.missing, self.unexpected)
 
     @override

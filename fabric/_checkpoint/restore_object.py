@@ -128,18 +128,12 @@ class LoaderRestorer(Restorer):
     Loading its own state would not undo a load: after a `break`, the next pass would then continue the old epoch.
     """
 
-    def __init__(
-        self, source: Source, loader: FabricLoader, saved: Any, path: tree.Path, omitted: Collection[Any]
-    ) -> None:
+    def __init__(self, source: Source, loader: FabricLoader, saved: Any, path: tree.Path) -> None:
         self._source, self._loader, self._saved, self._path = source, loader, saved, path
-        self._omitted = omitted
 
     @override
     def check(self) -> None:
         self._state = self._source.read(self._saved)
-        if self._omitted:
-            own = self._loader.state_dict()
-            self._state = {name: own[name] for name in self._omitted if name in own} | self._state
         try:
             self._loader._checked_state(self._state)
         except Exception as error:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from fabric.errors import CheckpointError, CheckpointKeyError, ConfigError, UsageError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, new_state, run, train
@@ -47,6 +48,20 @@ def test_frozen_weights_that_another_entry_brings_are_not_compared(tmp_path):
     alone().checkpoint(tmp_path, {"model": saved, "base": saved.frozen}, step=1, filter=TRAINED)
     alone().resume(tmp_path, {"model": model, "base": model.frozen})
     assert_same(weights(model), weights(saved))
+
+
+def test_frozen_weights_may_be_left_out_of_a_block_with_activation_checkpointing(tmp_path):
+    def build(bias):
+        model = tiny_lm()
+        model.blocks[0].up.weight.requires_grad_(False)
+        nn.init.constant_(model.blocks[0].up.bias, bias)
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        return model
+
+    alone().save(tmp_path / "a", {"model": build(1.0)}, filter=TRAINED)
+    assert "blocks.0.up.weight" not in torch.load(tmp_path / "a")["model"]
+    alone().load(tmp_path / "a", {"model": (model := build(2.0))})
+    assert_same(weights(model), weights(build(1.0)))
 
 
 class Counters:
