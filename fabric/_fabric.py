@@ -849,6 +849,7 @@ class Fabric:
             path: A path or an fsspec URL. A sharded checkpoint is a folder.
             state: Modules, optimizers, loaders, other objects that have `state_dict`, and plain values, at any depth.
             filter: Maps a key of `state` to a function of (name, value), which returns True for the entries to keep.
+                It must keep the parameters that are trained. A strict load accepts the absence of the rest.
             blocking: With False, return a future once the state is copied. A failure is raised by the next save,
                 or at exit.
 
@@ -994,7 +995,9 @@ class Fabric:
                 torch.save(weights, "weights.pt")
             ```
         """
-        return self._checkpointer.full_state_dict(model)
+        from fabric._checkpoint.full_state_dict import full_state_dict
+
+        return full_state_dict(self._checkpointer, model)
 
     # Reporting
 

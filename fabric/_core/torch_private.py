@@ -303,29 +303,12 @@ def copy_state_dict_metadata(source: Any, target: Any) -> None:
         target._metadata = source._metadata
 
 
-def has_custom_loading(module: nn.Module, ignored_hooks: type | tuple[type, ...] = ()) -> bool:
-    """Whether the module overrides or hooks the step in which it takes its own entries from a state dict.
-
-    The hook by which FSDP puts its shards back does not count.
-    """
-    if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict:
-        return True
-    hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    others = [hook for hook in hooks if not isinstance(hook, ignored_hooks)]
-    return any(not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in others)
-
-
 def loading_code(module: nn.Module) -> list[Any]:
     """The methods and hooks that `load_state_dict` runs for this module itself."""
     kind = type(module)
     hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
     methods = [kind.load_state_dict, kind._load_from_state_dict, kind.set_extra_state]
     return methods + [getattr(hook, "hook", hook) for hook in hooks]
-
-
-def has_load_post_hooks(module: nn.Module) -> bool:
-    """Whether the module has a hook from `register_load_state_dict_post_hook`."""
-    return bool(module._load_state_dict_post_hooks)
 
 
 def checkpoint_storage_info(file: str, start: int, length: int) -> Any:

@@ -278,8 +278,6 @@ def test_loading_of_state_dicts():
     after.register_load_state_dict_post_hook(print)
     norm = nn.BatchNorm1d(1)  # it overrides its loading, to accept the state dicts of its older versions
     modules = [plain, before, after, norm]
-    assert list(map(torch_private.has_custom_loading, modules)) == [False, True, False, True]
-    assert list(map(torch_private.has_load_post_hooks, modules)) == [False, False, True, False]
     assert [len(torch_private.loading_code(module)) for module in modules] == [3, 4, 4, 3]
     assert set(torch_private.loading_code(norm)) != set(torch_private.loading_code(plain))
 

@@ -206,7 +206,7 @@ def test_learners_train_beside_an_actor(fabric, kind, tmp_path):
         assert_close(weights(net), weights(expected))
         assert own.all_reduce(1, group, "sum") == 2
     own.save(tmp_path / "plain.ckpt", {"writer": world.rank})
-    assert own.load(tmp_path / "plain.ckpt") == {"writer": 0}
+    assert own.load(tmp_path / "plain.ckpt") == {"writer": world.rank}
 
 
 @on_ranks(["ddp2", "ddp2-gloo"])

@@ -58,7 +58,7 @@ for epoch in range(2):
     fabric.call("on_epoch_end", epoch=epoch)
 
 fabric.save("last.ckpt", state)
-fabric.save("biases.ckpt", {"model": model}, filter={"model": lambda name, value: "bias" in name})
+fabric.save("biases.ckpt", {"model": model.state_dict()}, filter={"model": lambda name, value: "bias" in name})
 state.step = 0
 fabric.load("last.ckpt", state)
 fabric.logger.finalize("success")
