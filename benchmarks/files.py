@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric._checkpoint import metadata, shard_list
+from fabric._checkpoint import metadata
 from fabric.strategies import FSDPStrategy
 
 LAYERS = 4
@@ -21,7 +21,7 @@ LAYERS = 4
 
 @contextlib.contextmanager
 def counting(folder: str) -> Iterator[Counter[str]]:
-    """Count this rank's calls on files under `folder`, and the entries that it reads of lists of shards."""
+    """Count this rank's calls on files under `folder`, and the entries that it reads of the index of shards."""
     counts: Counter[str] = Counter()
 
     def counted(owner: Any, name: str, key: str, amount: Callable[[Any], int]) -> Any:
@@ -47,8 +47,7 @@ def counting(folder: str) -> Iterator[Counter[str]]:
         for patch in (
             on_files(builtins, "open"),
             *(on_files(os, name) for name in ("stat", "lstat", "listdir", "scandir", "mkdir", "remove", "replace")),
-            counted(metadata, "loads", "shards listed", lambda index: sum(len(entry[2]) for entry in index.values())),
-            counted(shard_list, "read", "shards listed", lambda found: len(found[0].locations)),
+            counted(metadata, "read", "shards listed", lambda read: sum(len(one[2]) for one in read.tensors.values())),
         ):
             stack.enter_context(patch)
         yield counts
@@ -77,12 +76,11 @@ def measure(sizes: tuple[int, ...] = (4, 8, 16)) -> list[list[str]]:
             by_size[size] = fabric.launch(count, folder)
     rows = []
     for who, ranks in (("any other rank", slice(1, None)), ("rank 0", slice(1))):
-        for call in ("save", "load"):
-            for what in ("file calls", "shards listed"):
-                counts = [max(own[call][what] for own in by_size[size][ranks]) for size in sizes]
-                slope = (counts[-1] - counts[-2]) / (sizes[-1] - sizes[-2])
-                projected = round(counts[-1] + slope * (1024 - sizes[-1]))
-                rows.append([f"{what} in a {call}, {who}", *(f"{number:,}" for number in (*counts, projected))])
+        for call, what in (("save", "file calls"), ("load", "file calls"), ("load", "shards listed")):
+            counts = [max(own[call][what] for own in by_size[size][ranks]) for size in sizes]
+            slope = (counts[-1] - counts[-2]) / (sizes[-1] - sizes[-2])
+            projected = round(counts[-1] + slope * (1024 - sizes[-1]))
+            rows.append([f"{what} in a {call}, {who}", *(f"{number:,}" for number in (*counts, projected))])
     return rows
 
 

@@ -1,8 +1,7 @@
 """The sharded checkpoint: a folder in torch.distributed.checkpoint's format, committed by a manifest.
 
-Each rank writes its shards to one file, which ends with a list of them (`shard_list.py`). Rank 0 then writes the tree,
-with a reference in place of each tensor, and the index of all shards (`metadata.py`), and commits them (`saves.py`).
-No other rank touches, or hears of, more files as the job grows.
+Each rank writes its shards to one file, and tells rank 0 where they are. Rank 0 then writes the tree, with a reference
+in place of each tensor, and the index of all shards (`metadata.py`), and commits them (`saves.py`).
 
 torch's own writer and reader are not used: the writer makes no checksums and cannot replace a checkpoint safely, and
 the reader unpickles without limit.
@@ -10,26 +9,27 @@ the reader unpickles without limit.
 
 import contextlib
 import functools
+import os
 import secrets
-import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fabric._checkpoint import manifest, metadata, plain_data, saves, shard_list, writers
-from fabric._checkpoint.lazy_tensor import LazyTensor, StoredShard
-from fabric._checkpoint.storage import StoragePath, Writer, damaged
+from fabric._checkpoint import manifest, metadata, saves, writers
+from fabric._checkpoint.checksums import Writer
+from fabric._checkpoint.lazy_tensor import LazyTensor
+from fabric._checkpoint.nesting import check_nesting
+from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero
+from fabric._checkpoint.storage import StoragePath, damaged, not_replaced
 from fabric._checkpoint.version import KEY
 from fabric._comm.communicator import Communicator
 from fabric._core import shards, tree
-from fabric.errors import CheckpointError, FabricError
+from fabric.errors import CheckpointError, DamagedCheckpointError
 
 _REFERENCE = "__tensor__"
-_PARALLEL_REQUESTS = 16
 _LocalShards = Callable[[Tensor], list[tuple[shards.ShardBounds, Tensor]] | None]
 
 
@@ -43,8 +43,15 @@ class WritePlan:
     """Each with the name of its tensor."""
     tensors: dict[str, metadata.TensorInfo] = field(default_factory=dict)
     """All tensors of the checkpoint, by name."""
-    other_writers: list[int] = field(default_factory=list)
-    """The ranks that write the rest of this rank's shards."""
+
+
+class _RankFile(NamedTuple):
+    """What one rank has written."""
+
+    name: str
+    sums: dict[str, int]
+    shards: list[tuple[str, metadata.ShardLocation]]
+    """Each with the name of its tensor."""
 
 
 def plan_writes(saved: dict[str, Any], comm: Communicator, local_shards: _LocalShards) -> tuple[WritePlan, Any]:
@@ -76,90 +83,97 @@ def plan_writes(saved: dict[str, Any], comm: Communicator, local_shards: _LocalS
             plan.own_shards.append((name, shards.shard_bounds(leaf), leaf.detach()))
         return {_REFERENCE: stored_as}
 
-    with_references = plain_data.map_leaves(to_reference, saved)
+    with_references = tree.map_leaves(to_reference, saved)
     chosen = writers.choose(held, comm)
     plan.own_shards += [shard[:3] for shard, writer in zip(held, chosen, strict=True) if writer == comm.rank]
-    plan.other_writers = sorted(set(chosen) - {comm.rank})
     return plan, with_references
 
 
 def write(folder: StoragePath, plan: WritePlan, values: Any, comm: Communicator) -> None:
     """Write this rank's shards and, on rank 0, the tree `values`, and commit the checkpoint. All ranks call this."""
 
-    def on_rank_zero(work: Callable[[], Any]) -> None:
-        comm.run_or_raise_all(work if comm.rank == 0 else lambda: None)
-
     def commit() -> None:
         with stack:  # so that a failure has been cleared up by the time that the other ranks raise it
-            _commit(folder, plan, values, comm.size)
+            _commit(folder, plan, values, rank_files, like)
 
+    is_free, old_name = from_rank_zero(comm, lambda: _prepare(folder, values))
+    if not is_free:
+        instead = folder.parent / f"{folder.name}.{plan.save_id}"
+        write(instead, plan, values, comm)
+        raise not_replaced(folder, instead)
+    like = folder / old_name if old_name else None
     with contextlib.ExitStack() as stack:
-        on_rank_zero(lambda: stack.enter_context(saves.under_way(folder, plan.save_id)))
-        comm.run_or_raise_all(lambda: _write_shards(folder, plan, comm.rank))
-        on_rank_zero(commit)
+        on_rank_zero(comm, lambda: stack.enter_context(saves.under_way(folder, plan.save_id)))
+        own_file = comm.run_or_raise_all(lambda: _write_shards(folder, plan, comm.rank, like))
+        rank_files = comm.gather_object(own_file)
+        on_rank_zero(comm, commit)
+
+
+def _prepare(folder: StoragePath, values: Any) -> tuple[bool, str | None]:
+    """Clear away what killed saves have left.
+
+    Returns whether the storage lets a save be committed here, and the old file whose mode the new ones are to get.
+    """
+    check_nesting(values)
+    saves.remove_unfinished(folder)
+    names = folder.readable_names()
+    if manifest.NAME in names and not manifest.holds_checkpoint(folder):
+        raise CheckpointError(f"{folder} has a {manifest.NAME} that is not a checkpoint's. Give a folder of its own.")
+    is_free = manifest.NAME not in names or (folder / manifest.NAME).can_replace()
+    access_of_others = {}
+    for name in names if folder.local else ():
+        if name in (manifest.NAME, manifest.METADATA) or manifest.SAVE_FILE.fullmatch(name):
+            with contextlib.suppress(OSError):  # another job has just deleted it, or it is a link to nothing
+                access_of_others[name] = os.stat((folder / name).path).st_mode & 0o077
+    return is_free, min(access_of_others, key=access_of_others.__getitem__, default=None)
 
 
 def _size_and_crc(writer: Writer) -> dict[str, int]:
     return {"size": writer.size, "crc32": writer.crc32}
 
 
-def _shard_file(rank: int, save: str) -> str:
-    return f"__{rank}_{save}.distcp"
-
-
-def _write_shards(folder: StoragePath, plan: WritePlan, rank: int) -> None:
-    file = _shard_file(rank, plan.save_id)
-    listed = shard_list.ShardList([], plan.other_writers, {})
-    if rank == 0:
-        listed.tensors = {info.stored_as: (info.shape, info.dtype) for info in plan.tensors.values()}
-    with (folder / file).create() as writer:
+def _write_shards(folder: StoragePath, plan: WritePlan, rank: int, like: StoragePath | None) -> _RankFile:
+    file, locations = f"__{rank}_{plan.save_id}.distcp", []
+    with (folder / file).create(like) as writer:
         for name, bounds, values in plan.own_shards:
             start = writer.size
             values = values.cpu()
             if values.untyped_storage().nbytes() != values.nbytes:  # torch.save would write all of a view's storage
                 values = values.clone()
-            writer.save(values)
-            listed.locations.append((name, metadata.ShardLocation(bounds, file, start, writer.size - start)))
-        shard_list.write(writer, listed)
+            torch.save(values, writer)  # type: ignore[arg-type]
+            locations.append((name, metadata.ShardLocation(bounds, file, start, writer.size - start)))
+    return _RankFile(file, _size_and_crc(writer), locations)
 
 
-def _commit(folder: StoragePath, plan: WritePlan, values: Any, ranks: int) -> None:
-    def read_list(name: str) -> tuple[shard_list.ShardList, dict[str, int]]:
-        with contextlib.suppress(FileNotFoundError):
-            if found := shard_list.read(folder / name):
-                return found
+def _commit(
+    folder: StoragePath, plan: WritePlan, values: Any, rank_files: list[_RankFile], like: StoragePath | None
+) -> None:
+    files = {file.name: file.sums for file in rank_files}
+    # A listing may be a cached one, so a file that it lacks is also looked for by its name.
+    if unseen := [name for name in sorted(files.keys() - folder.names()) if not (folder / name).kind()]:
         saves.check_not_cancelled(folder, plan.save_id)
         raise CheckpointError(
-            f"Rank 0 cannot see {folder / name}: a sharded checkpoint needs storage that all machines share."
+            f"Rank 0 cannot see {folder / unseen[0]}: a sharded checkpoint needs storage that all machines share."
         )
-
-    names = [_shard_file(rank, plan.save_id) for rank in range(ranks)]
-    folder.fs.invalidate_cache()
-    if folder.local or ranks <= _PARALLEL_REQUESTS:
-        lists = list(map(read_list, names))
-    else:
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            lists = list(pool.map(read_list, names))
-    files = {name: sums for name, (_, sums) in zip(names, lists, strict=True)}
-    locations = _by_tensor([listed for listed, _ in lists])
+    locations: dict[str, list[metadata.ShardLocation]] = {}
+    for file in rank_files:
+        for name, location in file.shards:
+            locations.setdefault(name, []).append(location)
     _check_complete(folder, plan, locations)
 
     values_file = f"values_{plan.save_id}.pt"
-    with (folder / values_file).create() as writer:
-        writer.save(values)
+    with (folder / values_file).create(like) as writer:
+        torch.save(values, writer)  # type: ignore[arg-type]
     files[values_file] = _size_and_crc(writer)
-    with manifest.staged_metadata(folder, plan.save_id).create() as writer:
+    with manifest.staged_metadata(folder, plan.save_id).create(like) as writer:
         writer.write(metadata.dumps(plan.tensors, locations))
+    if writer.size > manifest.MAX_METADATA_BYTES:
+        raise CheckpointError(
+            f"{folder} was not saved: its index has {writer.size:,} bytes, and a load refuses more than "
+            f"{manifest.MAX_METADATA_BYTES:,}. Save the model and the optimizer apart, or shard them over fewer ranks."
+        )
     files[manifest.METADATA] = _size_and_crc(writer)
-    saves.commit(folder, plan.save_id, files)
-
-
-def _by_tensor(lists: list[shard_list.ShardList]) -> dict[str, list[metadata.ShardLocation]]:
-    locations: dict[str, list[metadata.ShardLocation]] = {}
-    for listed in lists:
-        for name, location in listed.locations:
-            locations.setdefault(name, []).append(location)
-    return locations
+    saves.commit(folder, plan.save_id, files, like)
 
 
 def _check_complete(folder: StoragePath, plan: WritePlan, locations: dict[str, list[metadata.ShardLocation]]) -> None:
@@ -183,66 +197,39 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], rank: int
     for name in manifest.share_of(listed, rank, ranks):
         manifest.file(folder, listed, name)
     values = read_file(manifest.file(folder, listed, f"values_{listed['save']}.pt"))
-    full_index = functools.cache(lambda: _read_metadata(folder, listed))
-    # Rank 0 always reads the full index, so that a fault in it is found before anything is loaded.
-    own_index = _read_own_lists(folder, listed, rank, ranks) if rank > 0 else {}
-    if not own_index:
-        full_index()
-
-    def stored(locations: list[metadata.ShardLocation]) -> list[StoredShard]:
-        return [(shard.bounds, folder / shard.file, shard.start, shard.length) for shard in locations]
+    index = _read_index(folder, listed)
 
     @functools.cache  # so that tied weights are one object
     def lazy_tensor(name: str) -> LazyTensor:
-        if name in own_index:
-            shape, dtype, locations = own_index[name]
-            return LazyTensor(folder, shape, dtype, stored(locations), lambda: stored(full_index()[name][2]))
-        if name not in full_index():
+        if name not in index:
             raise damaged(folder / manifest.METADATA, f"it lacks the tensor {name!r}")
-        shape, dtype, locations = full_index()[name]
-        return LazyTensor(folder, shape, dtype, stored(locations))
+        shape, dtype, locations = index[name]
+        stored = [(shard.bounds, folder / shard.file, shard.start, shard.length) for shard in locations]
+        return LazyTensor(folder, shape, dtype, stored)
 
     def resolve(node: Any) -> Any:
         if type(node) is dict and node.keys() == {_REFERENCE}:
             return lazy_tensor(node[_REFERENCE])
-        items = None if plain_data.is_flat(node) else tree.children(node)
+        items = tree.children(node)
         return node if items is None else tree.rebuild(node, [(key, resolve(value)) for key, value in items])
 
     return resolve(values)
 
 
-def _read_own_lists(folder: StoragePath, listed: dict[str, Any], rank: int, ranks: int) -> metadata.Index:
-    """An index of the shards that this rank held at the save, and of rank 0's. Empty if the ranks were others."""
-    save, files = listed["save"], listed["files"]
-    if _shard_file(ranks - 1, save) not in files or _shard_file(ranks, save) in files:
-        return {}
-    lists: dict[int, shard_list.ShardList] = {}
-    wanted = [0, rank]
-    for number in wanted:
-        if number not in lists:
-            found = shard_list.read(manifest.file(folder, listed, _shard_file(number, save)))
-            if found is None:
-                return {}
-            lists[number] = found[0]
-            if number == rank:
-                wanted += found[0].writers
-    locations = _by_tensor(list(lists.values()))
-    return {name: (shape, dtype, locations.get(name, [])) for name, (shape, dtype) in lists[0].tensors.items()}
-
-
-def _read_metadata(folder: StoragePath, listed: dict[str, Any]) -> metadata.Index:
-    data = manifest.file(folder, listed, manifest.METADATA).read()
+def _read_index(folder: StoragePath, listed: dict[str, Any]) -> metadata.Index:
+    place = manifest.file(folder, listed, manifest.METADATA)
     try:
-        index = metadata.loads(data)
-        if foreign := {shard.file for _, _, found in index.values() for shard in found} - listed["files"].keys():
-            raise CheckpointError(f"it names the file {min(foreign)!r}, which the manifest lacks")
-        return index
+        index = metadata.read(place).tensors
+    except (OSError, DamagedCheckpointError):
+        raise
     except Exception as error:
-        cause = str(error) if isinstance(error, FabricError) else f"its records are not as expected ({error!r})"
-        if zlib.crc32(data) != listed["files"][manifest.METADATA]["crc32"]:
-            raise damaged(folder / manifest.METADATA, cause) from None
+        cause = str(error) if isinstance(error, CheckpointError) else f"its records are not as expected ({error!r})"
+        if not manifest.is_intact(folder, listed, manifest.METADATA):
+            raise damaged(place, cause) from None
         # These are the bytes that were written, so `resume` must stop here, and not go back to an earlier step.
         raise CheckpointError(
-            f"{folder / manifest.METADATA} is intact, but {cause}. "
-            "Load it with the versions of torch and fabric that saved it."
+            f"{place} is intact, but {cause}. Load it with the versions of torch and fabric that saved it."
         ) from None
+    if foreign := {shard.file for _, _, found in index.values() for shard in found} - listed["files"].keys():
+        raise damaged(place, f"it names the file {min(foreign)!r}, which the manifest lacks")
+    return index

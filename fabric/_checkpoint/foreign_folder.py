@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
-from fabric._checkpoint import manifest, metadata, safe_values
+from fabric._checkpoint import manifest, metadata, nesting, safe_values
 from fabric._checkpoint.lazy_tensor import LazyTensor
 from fabric._checkpoint.storage import StoragePath, damaged
-from fabric.errors import CheckpointError, FabricError
+from fabric.errors import CheckpointError, DamagedCheckpointError
 
 _LIGHTNINGS_VALUES = "meta.pt"
+_MAX_LIST_LENGTH = 10**6
 
 
 def holds_checkpoint(folder: StoragePath) -> bool:
@@ -44,13 +45,21 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], weights_o
 
 
 def _read_index(folder: StoragePath) -> metadata.Contents:
-    data = (folder / manifest.METADATA).read()
+    place = folder / manifest.METADATA
+    place.check_size(manifest.MAX_METADATA_BYTES)
     try:
-        return metadata.load_contents(data)
-    except FabricError as error:
-        raise CheckpointError(f"{folder / manifest.METADATA} cannot be read: {error}.") from None
+        index = metadata.read(place)
+    except (OSError, DamagedCheckpointError):
+        raise
+    except CheckpointError as error:
+        raise CheckpointError(f"{place} cannot be read: {error}.") from None
     except Exception as error:
-        raise damaged(folder / manifest.METADATA, f"its records are not as expected ({error!r})") from None
+        raise damaged(place, f"its records are not as expected ({error!r})") from None
+    if any(len(path) > nesting.MAX_DEPTH for path in index.paths.values()):
+        raise damaged(place, f"its entries are nested more than {nesting.MAX_DEPTH} deep")
+    if any(type(key) is int and key > _MAX_LIST_LENGTH for path in index.paths.values() for key in path):
+        raise damaged(place, f"it has a list of more than {_MAX_LIST_LENGTH:,} entries")
+    return index
 
 
 def _check_files(folder: StoragePath, index: metadata.Contents) -> None:
@@ -61,16 +70,18 @@ def _check_files(folder: StoragePath, index: metadata.Contents) -> None:
     present = set(folder.names())
     for name, size in sizes.items():
         if name not in present:
-            raise damaged(folder, f"its file {name} is missing")
-        if folder.fs.size((folder / name).path) < size:
-            raise damaged(folder / name, "it is truncated")
+            raise damaged(folder, f"its file {name} is missing, or is outside the folder")
+        if (folder / name).kind() != "file" or (folder / name).size() < size:
+            raise damaged(folder / name, "it is truncated, or is not a regular file")
 
 
 def _read_value(folder: StoragePath, name: str, location: metadata.ShardLocation, weights_only: bool) -> Any:
     data = io.BytesIO((folder / location.file).read(location.start, location.length))
     try:
         with safe_values.allowed():
-            return torch.load(data, "cpu", weights_only=weights_only, mmap=False)
+            value = torch.load(data, "cpu", weights_only=weights_only, mmap=False)
+        nesting.check_nesting(value)
+        return value
     except (MemoryError, ImportError):
         raise
     except Exception as error:
@@ -79,7 +90,7 @@ def _read_value(folder: StoragePath, name: str, location: metadata.ShardLocation
                 f"{folder} holds a pickled object as {name!r}, and loading that can run any code. "
                 "If you trust the folder, pass weights_only=False (to a command, --no-weights-only)."
             ) from None
-        raise damaged(folder / location.file, f"torch cannot read {name!r} in it ({error})") from None
+        raise damaged(folder / location.file, f"{name!r} in it cannot be read ({error})") from None
 
 
 class _Value:

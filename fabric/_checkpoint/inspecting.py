@@ -1,7 +1,6 @@
 """The report of `fabric inspect`: what a checkpoint holds, without reading its tensors or running its pickles."""
 
-import json
-import pickletools
+import contextlib
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ from typing_extensions import override
 
 from fabric._checkpoint import manifest, numbered, reading, safe_values, single_file
 from fabric._checkpoint.lazy_tensor import is_tensor
-from fabric._checkpoint.storage import StoragePath, damaged, wrap_errors
+from fabric._checkpoint.storage import StoragePath, wrap_errors
 from fabric._checkpoint.version import KEY
 from fabric._core import tree
 
@@ -38,8 +37,8 @@ def describe(place: StoragePath, verify: bool, weights_only: bool) -> Iterator[s
     with wrap_errors("read", place):
         folder = place.kind() == "directory"
         if folder and not manifest.holds_checkpoint(place) and (found := numbered.listing(place)):
-            yield f"{place} holds steps {', '.join(str(step) for step, _ in reversed(found))}. The newest:"
-            place = place / found[0][1]
+            yield f"{place} holds steps {', '.join(str(entry.step) for entry in reversed(found))}. The newest:"
+            place = place / found[0].name
             folder = place.kind() == "directory"
         readable = place.readable()
         checked = verify and reading.verify(place)
@@ -62,46 +61,18 @@ def describe(place: StoragePath, verify: bool, weights_only: bool) -> Iterator[s
 
 
 def _outline(place: StoragePath, weights_only: bool) -> Any:
-    """The file's tree, whose tensors have a shape and a dtype, but no values."""
+    """The file's tree, whose tensors have a shape and a dtype, but need not have values."""
     kind, unread = single_file.format_of(place), []
     if kind == "safetensors":
-        return _safetensors_outline(place)
+        return single_file.read(place, weights_only, lazy=True)
     if kind == "zip" and weights_only:
         with place.open() as file, safe_values.allowed():
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         unread = [(type(name, (_Unread,), {}), name) for name in names]
-    with torch.serialization.safe_globals(unread), torch.serialization.skip_data():  # type: ignore[arg-type]
-        saved = single_file.read(place, weights_only, lazy=False)
-    if kind == "pickle":
-        _check_length(place, saved)
-    return saved
-
-
-def _check_length(place: StoragePath, saved: Any) -> None:
-    """Raise if a file in torch's old format is truncated. That is five pickles, then each storage's length and data."""
-    storages = {leaf.untyped_storage() for _, leaf in tree.leaves(saved) if is_tensor(leaf) and not leaf.is_sparse}
-    with place.open() as file:
-        for _ in range(5):
-            list(pickletools.genops(file))
-        if file.tell() + sum(8 + storage.nbytes() for storage in storages) > place.fs.size(place.path):
-            raise damaged(place, "it is truncated")
-
-
-def _safetensors_outline(place: StoragePath) -> dict[str, torch.Tensor]:
-    dtype_of = single_file.safetensors_for(place).torch._getdtype  # its own readers take no URL
-    length = int.from_bytes(place.read(0, 8), "little")
-    try:
-        header = json.loads(place.read(8, length))
-        header.pop("__metadata__", None)
-        size = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        tensors = {
-            name: torch.empty(e["shape"], dtype=dtype_of(e["dtype"]), device="meta") for name, e in header.items()
-        }
-    except (ValueError, KeyError, TypeError):
-        raise damaged(place, "its header is broken") from None
-    if size != place.fs.size(place.path):
-        raise damaged(place, f"it has {place.fs.size(place.path)} bytes, and its header says {size}")
-    return tensors
+    # torch's old form has no directory, so only reading all of it shows whether it is truncated.
+    without_data = torch.serialization.skip_data() if kind == "zip" else contextlib.nullcontext()
+    with torch.serialization.safe_globals(unread), without_data:  # type: ignore[arg-type]
+        return single_file.read(place, weights_only, lazy=False)
 
 
 def _lines(key: Any, value: Any, indent: str) -> Iterator[str]:

@@ -5,13 +5,13 @@ classes are private, and may move. Reading therefore imports none of them: each 
 a `_Record`, which only holds fields. That also means that reading runs no code from the file.
 """
 
-import io
 import pickle
 from typing import Any, NamedTuple
 
 import torch
 from typing_extensions import override
 
+from fabric._checkpoint.storage import StoragePath
 from fabric._core import shards, torch_private
 from fabric.errors import CheckpointError
 
@@ -67,14 +67,10 @@ def dumps(tensors: dict[str, TensorInfo], locations: dict[str, list[ShardLocatio
     return pickle.dumps(metadata)
 
 
-def loads(data: bytes) -> Index:
-    """The reverse of `dumps`."""
-    return load_contents(data).tensors
-
-
-def load_contents(data: bytes) -> Contents:
+def read(place: StoragePath) -> Contents:
     """Read the file, whether fabric or torch has written it."""
-    metadata = _RecordUnpickler(io.BytesIO(data)).load()
+    with place.open() as file:
+        metadata = _RecordUnpickler(file).load()
     storage = {
         (key.fqn, tuple(getattr(key, "offset", None) or ())): info for key, info in metadata.storage_data.items()
     }

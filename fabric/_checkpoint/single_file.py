@@ -1,4 +1,4 @@
-"""The single-file checkpoint: a `torch.save` file whose zip comment holds a checksum of every byte before it."""
+"""Verifying and reading one file: a checkpoint of fabric's, any other file of `torch.save`, or a safetensors file."""
 
 import os
 import pickle
@@ -9,71 +9,45 @@ from typing import IO, Any
 
 import torch
 
-from fabric._checkpoint import safe_values
-from fabric._checkpoint.storage import StoragePath, Writer, checksum, damaged
+from fabric._checkpoint import safe_values, safetensors_file
+from fabric._checkpoint.checksums import checksum
+from fabric._checkpoint.nesting import check_nesting
+from fabric._checkpoint.single_file_writer import COMMENT_LENGTH, MARK
+from fabric._checkpoint.storage import StoragePath, damaged
 from fabric._checkpoint.tensors import read_all
-from fabric._core.optional import is_installed
 from fabric.errors import CheckpointError, DamagedCheckpointError
 
-_MARK = b"fabric crc32 "
-_COMMENT_LENGTH = len(_MARK) + 8
 _END_RECORD = b"PK\x05\x06"  # 22 bytes long, of which the last two are the comment's length
 
 
-def write(place: StoragePath, tree: Any) -> None:
-    """Write the file, replacing any that is there."""
-    with place.replace() as writer:
-        torch.save(tree, _WithoutCommentLength(writer))  # type: ignore[arg-type]
-        writer.write(struct.pack("<H", _COMMENT_LENGTH))
-        writer.write(b"%b%08x" % (_MARK, writer.crc32))
-
-
-class _WithoutCommentLength:
-    """Passes on all but the last two bytes: the length of the zip's comment, which torch writes as zero."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer, self._held = writer, b""
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        if len(view) < 2:
-            self._held += view
-        else:
-            self._writer.write(self._held)
-            self._writer.write(view[:-2])
-            self._held = bytes(view[-2:])
-        return len(view)
-
-    def flush(self) -> None:
-        pass
-
-
 def has_checksum(place: StoragePath) -> bool:
-    """Whether `write` made this file. Either the comment or its length will do, in case the other is damaged."""
+    """Whether fabric wrote this file. Either the comment or its length will do, in case the other is damaged."""
     if place.kind() != "file":
         return False
     tail = ending(place)
     declared = tail[tail.rfind(_END_RECORD) + 20 :][:2] if _END_RECORD in tail else b""
-    return _MARK in tail or declared == struct.pack("<H", _COMMENT_LENGTH)
+    return MARK in tail or declared == struct.pack("<H", COMMENT_LENGTH)
 
 
 def ending(place: StoragePath) -> bytes:
-    """The last bytes of a file, which hold its checksum if `write` made it."""
+    """The last bytes of a file, which hold its checksum if fabric wrote it."""
     with place.open() as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 22 - _COMMENT_LENGTH))
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 22 - COMMENT_LENGTH))
         return file.read()
 
 
 def verify(place: StoragePath) -> bool:
     """Raise if the file is damaged. Returns whether it has checksums at all."""
-    if format_of(place) != "zip":
+    if (kind := format_of(place)) == "safetensors":
+        return safetensors_file.verify(place)
+    if kind != "zip":
         return False
     with place.open() as file:
         if not has_checksum(place):
             return _verify_zip(place, file)
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        if b"%b%08x" % (_MARK, checksum(file, size - _COMMENT_LENGTH)) != file.read():
+        if b"%b%08x" % (MARK, checksum(file, size - COMMENT_LENGTH)) != file.read():
             raise damaged(place, "its checksum does not match its contents")
     return True
 
@@ -117,18 +91,24 @@ def refuse_lfs_pointer(place: StoragePath, start: bytes) -> None:
 
 
 def read(place: StoragePath, weights_only: bool, lazy: bool) -> Any:
-    """The file's contents, on the CPU. With `lazy`, tensors are mapped rather than read, where that is possible."""
+    """The file's contents, on the CPU. With `lazy`, tensors are mapped or left unread, where that is possible."""
     kind = format_of(place)
     if kind == "safetensors":
-        return read_all(_read_safetensors(place), copy_mapped=place.local and not lazy)
+        stored = safetensors_file.open_tensors(place)
+        return stored if lazy else read_all(stored, copy_mapped=False)
     mapped = lazy and place.local and kind == "zip"
     with place.open() as file, safe_values.allowed():
         try:
-            return torch.load(place.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
+            saved = torch.load(place.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
         except (OSError, MemoryError, ImportError):
             raise
         except Exception as error:
             raise _explain(place, error, weights_only) from None
+    try:
+        check_nesting(saved)
+    except ValueError as error:
+        raise damaged(place, str(error)) from None
+    return saved
 
 
 def _explain(place: StoragePath, error: Exception, weights_only: bool) -> CheckpointError:
@@ -147,20 +127,3 @@ def _explain(place: StoragePath, error: Exception, weights_only: bool) -> Checkp
     if isinstance(error, AttributeError):  # pickle's error for a class that its module no longer has
         return CheckpointError(f"{place} needs a class that this program lacks: {cause}.")
     return damaged(place, cause)
-
-
-def safetensors_for(place: StoragePath) -> Any:
-    """The safetensors package, which is optional."""
-    if not is_installed("safetensors"):
-        raise CheckpointError(f"{place} is a safetensors file. Run `pip install safetensors` first.")
-    import safetensors.torch
-
-    return safetensors
-
-
-def _read_safetensors(place: StoragePath) -> Any:
-    safetensors = safetensors_for(place)
-    try:
-        return safetensors.torch.load_file(place.path) if place.local else safetensors.torch.load(place.read())
-    except safetensors.SafetensorError as error:
-        raise damaged(place, f"safetensors cannot read it ({error})") from None

@@ -6,31 +6,42 @@ number in the order in which pickle meets it.
 """
 
 import functools
-import io
-import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from typing_extensions import override
 
-from fabric._checkpoint import plain_data
-from fabric._checkpoint.lazy_tensor import LazyTensor, is_tensor
 from fabric._core import quantized, shards, tree
-from fabric._parallel import deferred
+from fabric._core.packing import TensorPickler, unpack
+from fabric._parallel.placement import is_deferred
+
+T = TypeVar("T")
 
 CPU = torch.device("cpu")
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
+class UnreadTensor:
+    """The base of the objects that stand for a tensor which is still on disk."""
+
+
+def instances_of(kind: type[T], node: Any, path: tree.Path = ()) -> dict[tree.Path, T]:
+    """The instances of a class in a tree, by their paths."""
+    if isinstance(node, kind):
+        return {path: node}
+    found: dict[tree.Path, T] = {}
+    for key, value in tree.children(node) or ():
+        if type(value) not in _SCALARS:
+            found |= instances_of(kind, value, (*path, key))
+    return found
+
+
 def map_with_paths(function: Callable[[tree.Path, Any], Any], node: Any, path: tree.Path = ()) -> Any:
     """Replace each tensor with `function(path, tensor)`. A container in which nothing changes is returned itself."""
-    if is_tensor(node):
+    if isinstance(node, Tensor | UnreadTensor):
         return function(path, node)
-    if plain_data.has_plain_items(node):
-        return node
     items = tree.children(node)
     if items is None:
         return _map_inside_object(function, node, path)
@@ -46,34 +57,14 @@ def map_with_paths(function: Callable[[tree.Path, Any], Any], node: Any, path: t
 def _map_inside_object(function: Callable[[tree.Path, Any], Any], node: Any, path: tree.Path) -> Any:
     if type(node) in _SCALARS or isinstance(node, np.ndarray | np.generic):
         return node
-    found: list[Tensor] = []
-    numbers: dict[int, int] = {}
-
-    class Pickler(pickle.Pickler):
-        @override
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, Tensor):
-                return None
-            if id(value) not in numbers:
-                numbers[id(value)] = len(found)
-                found.append(value)
-            return numbers[id(value)]
-
-    class Unpickler(pickle.Unpickler):
-        @override
-        def persistent_load(self, number: int) -> Any:
-            return mapped[number]
-
-    file = io.BytesIO()
     try:
-        Pickler(file).dump(node)
+        pickler = TensorPickler(node)
     except Exception:
         return node  # a save reports this when it writes, and a load only replaces such an object
-    mapped = [function((*path, number), tensor) for number, tensor in enumerate(found)]
-    if all(new is old for new, old in zip(mapped, found, strict=True)):
+    mapped = [function((*path, number), tensor) for number, tensor in enumerate(pickler.tensors)]
+    if all(new is old for new, old in zip(mapped, pickler.tensors, strict=True)):
         return node
-    file.seek(0)
-    return Unpickler(file).load()
+    return unpack(pickler.skeleton, mapped)
 
 
 def by_path(node: Any, path: tree.Path = ()) -> dict[tree.Path, Any]:
@@ -103,7 +94,7 @@ def to_device(tensor: Tensor, device: torch.device, copy: bool = False) -> Tenso
 
 def read_tensor(saved: Any, copy_mapped: bool) -> Tensor:
     """A saved tensor in CPU memory. With `copy_mapped`, one that may be a memory-mapped view of the file is copied."""
-    if isinstance(saved, LazyTensor):
+    if isinstance(saved, UnreadTensor):
         return shards.read(saved)
     return to_device(saved, CPU, copy=copy_mapped)
 
@@ -115,7 +106,7 @@ def read_all(saved: Any, copy_mapped: bool) -> Any:
 
 def memory_key(tensor: Tensor) -> Any:
     """A value that is equal for two views of the same memory, such as a state dict gives for tied weights."""
-    if deferred.is_deferred(tensor):
+    if is_deferred(tensor):
         return id(tensor)
     has_pointer = tensor.device.type not in ("meta", "xla") and tensor.layout == torch.strided and tensor.numel()
     if not has_pointer or not tensor.data_ptr():  # a subclass that wraps other tensors has a null pointer
