@@ -149,7 +149,7 @@ def _commit(
     folder: StoragePath, plan: WritePlan, values: Any, rank_files: list[_RankFile], like: StoragePath | None
 ) -> None:
     files = {file.name: file.sums for file in rank_files}
-    # A listing may be a cached one, so a file that it lacks is also looked for by its name.
+    # A network file system may list a new file late, so one that is not listed is also looked for by its name.
     if unseen := [name for name in sorted(files.keys() - folder.names()) if not (folder / name).kind()]:
         saves.check_not_cancelled(folder, plan.save_id)
         raise CheckpointError(
@@ -194,7 +194,7 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], rank: int
     The ranks divide among them the check that every file is there.
     """
     listed = manifest.read(folder)
-    for name in manifest.share_of(listed, rank, ranks):
+    for name in list(listed["files"])[rank::ranks]:
         manifest.file(folder, listed, name)
     values = read_file(manifest.file(folder, listed, f"values_{listed['save']}.pt"))
     index = _read_index(folder, listed)

@@ -1,4 +1,4 @@
-"""The system calls that make a local file durable. A bucket that is mounted as a folder lacks most of them."""
+"""The system calls behind local files. A bucket that is mounted as a folder lacks most of them."""
 
 import contextlib
 import errno
@@ -9,6 +9,19 @@ from typing import IO
 
 _UNSUPPORTED = frozenset({errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL})
 _NO_RENAME = _UNSUPPORTED | {errno.EPERM, errno.EXDEV}
+
+
+def kind(path: str) -> str | None:
+    """See `StoragePath.kind`."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return "other"
+    return "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
 
 
 def open_new(path: str, like: str | None) -> IO[bytes]:

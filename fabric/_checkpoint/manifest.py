@@ -85,17 +85,10 @@ def file(folder: StoragePath, manifest: dict[str, Any], name: str) -> StoragePat
     return place
 
 
-def share_of(manifest: dict[str, Any], rank: int, ranks: int) -> list[str]:
-    """The files that one rank checks. Rank 0 takes the two whose size grows with the job."""
-    shards = [name for name in manifest["files"] if name.startswith("__")]
-    others = [name for name in manifest["files"] if not name.startswith("__")]
-    return shards[rank::ranks] + (others if rank == 0 else [])
-
-
 def verify(folder: StoragePath, rank: int, ranks: int) -> None:
     """Raise if a file is damaged. The ranks divide the files among them."""
     manifest = read(folder)
-    for name in share_of(manifest, rank, ranks):
+    for name in list(manifest["files"])[rank::ranks]:
         if not is_intact(folder, manifest, name):
             raise damaged(folder / name, "its checksum does not match its contents")
 

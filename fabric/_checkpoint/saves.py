@@ -158,21 +158,12 @@ def _withdraw_manifest(folder: StoragePath, save: str, failed: str | None) -> bo
         return True
     if (folder / manifest.NAME).readable() == temporary.resolved():
         return False  # it is the manifest, behind an earlier release's pointer
-    try:
-        if save != failed and not _prevent_rename(temporary) and _age(temporary) < _COMMIT_SECONDS:
+    # A rename of a deleted file fails, but a copy that has begun goes on.
+    may_be_copied = save != failed and not (folder.local and (folder / manifest.NAME).can_replace())
+    with contextlib.suppress(FileNotFoundError):
+        if may_be_copied and _age(temporary) < _COMMIT_SECONDS:
             return False
-    except FileNotFoundError:
-        return True
     temporary.remove()
-    return True
-
-
-def _prevent_rename(temporary: StoragePath) -> bool:
-    """Delete a file so that another job's rename of it fails. Returns False where that job may be copying it."""
-    withdrawn = temporary_for(temporary.parent / manifest.NAME)
-    if not (temporary.local and temporary.try_rename(withdrawn)):
-        return False
-    withdrawn.remove()
     return True
 
 

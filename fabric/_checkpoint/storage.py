@@ -102,15 +102,13 @@ class StoragePath:
 
     def kind(self) -> str | None:
         """`"file"`, `"directory"`, `"other"` (a device, a pipe or a cycle of links), or None if nothing is there."""
+        if self.local:
+            return local_files.kind(self.path)
         self.fs.invalidate_cache()  # another rank may have written since this one last looked
         try:
-            return self.fs.info(self.resolved().path)["type"]
+            return self.fs.info(self.path)["type"]
         except FileNotFoundError:
             return None
-        except OSError as error:
-            if error.errno != errno.ELOOP:
-                raise
-            return "other"
 
     def is_link(self) -> bool:
         """Whether it is a symbolic link."""
@@ -128,7 +126,7 @@ class StoragePath:
 
     def size(self) -> int:
         """The number of bytes in a file."""
-        return self.fs.size(self.path)
+        return os.stat(self.path).st_size if self.local else self.fs.size(self.path)
 
     def check_size(self, limit: int | None) -> None:
         """Raise unless this is a regular file, of at most so many bytes. Call it before a file is parsed in memory."""

@@ -49,15 +49,9 @@ def choose(held: list[HeldShard], comm: Communicator) -> list[int]:
         ranks = ranks_of(tensor.device_mesh)
         if name in writing_meshes and (theirs := torch.tensor(writing_meshes[name], device="cpu")).shape == ranks.shape:
             ranks = theirs
-        place = first_holder(tensor)
-        return comm.rank if place is None else int(ranks[place])
+        if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+            return comm.rank
+        axes = zip(coordinate, shards.shard_dims(tensor), strict=True)
+        return int(ranks[tuple(0 if dim is None else at for at, dim in axes)])
 
     return [writer_of(name, bounds, tensor) for name, bounds, _, tensor in held]
-
-
-def first_holder(tensor: Any) -> tuple[int, ...] | None:
-    """The first place in a DTensor's mesh that holds this rank's shard. None if this rank is not in the mesh."""
-    coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None:
-        return None
-    return tuple(0 if dim is None else at for at, dim in zip(coordinate, shards.shard_dims(tensor), strict=True))
