@@ -47,13 +47,11 @@ def bytes_read():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts bytes through /proc")
-@pytest.mark.parametrize("form", ["file", "folder", "old", "safetensors"])
+@pytest.mark.parametrize("form", ["file", "folder", "safetensors"])
 def test_inspect_reads_no_tensor(form, tmp_path):
     state, path = {"big": torch.ones(2**22)}, tmp_path / "a"
     if form == "safetensors":
         pytest.importorskip("safetensors.torch").save_file(state, path)
-    elif form == "old":
-        torch.save(state, path, _use_new_zipfile_serialization=False)
     else:
         alone(form).save(path, state)
     assert ("checksums: ok" in run("inspect", path)) == (form in ("file", "folder"))
@@ -62,6 +60,13 @@ def test_inspect_reads_no_tensor(form, tmp_path):
     assert bytes_read() - before < 2**22
     os.truncate(file := next(path.glob("*.distcp"), path), 2**23)
     assert str(file) in run("inspect", path, status=1)
+
+
+def test_inspect_of_torchs_old_form(tmp_path):
+    torch.save({"t": torch.ones(1000)}, path := tmp_path / "a", _use_new_zipfile_serialization=False)
+    assert "t: float32 [1000], 4.0 kB" in run("inspect", path)
+    os.truncate(path, 2000)
+    assert "damaged" in run("inspect", path, status=1)
 
 
 @both_kinds

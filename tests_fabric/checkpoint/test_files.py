@@ -112,6 +112,8 @@ def test_a_flipped_tensor_in_a_plain_torch_file_is_caught_unless_verify_is_off(t
 def test_paths_that_are_no_checkpoint(tmp_path):
     refused(alone(), tmp_path / "nothing", FileNotFoundError, "no checkpoint at")
     refused(alone(), tmp_path, IncompleteCheckpointError, "is a folder")
+    (tmp_path / "model.safetensors").touch()
+    refused(alone(), tmp_path, IncompleteCheckpointError, "Trainer or Accelerate.*load_raw")
     torch.save(torch.ones(1), tmp_path / "tensor")
     refused(alone(), tmp_path / "tensor", CheckpointError, "holds a Tensor")
     torch.save(as_torch_would(plain_state()), tmp_path / "old", _use_new_zipfile_serialization=False)
@@ -168,8 +170,7 @@ def test_a_foreign_pickle_in_a_folder_is_refused(target, verify, tmp_path):
             torch.save(trap, file)
             block.length = file.tell() - block.offset
         (path / ".metadata").write_bytes(pickle.dumps(metadata))
-    if verify:
-        resign(path)
+    resign(path)
     refused(fabric, path, CheckpointError, "foreign pickle|can run any code|no plain tensor", verify=verify)
     assert not (tmp_path / "sprung").exists()
 
@@ -209,7 +210,7 @@ def test_safetensors_load_with_ties_left_out(tmp_path):
     path.write_bytes(path.read_bytes()[:-40])
     assert_same(weights(model), weights(tiny_lm(1)))
     assert_same(left, {name: weights(model)[name] for name in left})
-    refused(alone(), path, DamagedCheckpointError, "safetensors cannot read it")
+    refused(alone(), path, DamagedCheckpointError, "truncated")
 
 
 @both_kinds
@@ -243,6 +244,15 @@ def test_a_replaced_file_keeps_its_permissions_and_a_link_is_followed(tmp_path):
     alone().save(tmp_path / "last", {"n": 2})
     assert (tmp_path / "last").is_symlink() and torch.load(tmp_path / "a") == {"n": 2}
     assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_a_replaced_folder_keeps_the_permissions_of_its_files(mode, tmp_path):
+    alone("folder").save(tmp_path, {"t": torch.ones(1)})
+    for file in tmp_path.iterdir():
+        file.chmod(mode)
+    alone("folder").save(tmp_path, {"t": torch.zeros(1)})
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.iterdir()} == {mode}
 
 
 def test_a_save_destroys_nothing_that_is_not_a_checkpoint(tmp_path):

@@ -9,17 +9,19 @@ import random
 import resource
 import shutil
 import subprocess
+import sys
 import threading
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
-from fabric._checkpoint import storage
+from fabric._checkpoint import checksums
 from fabric.errors import CheckpointError, CheckpointIOError, CheckpointKeyError, ConfigError, DamagedCheckpointError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, contents, flip, new_state, train, tree_of
-from tests_fabric.helpers.harness import JOBS, assert_same, on_ranks, python
+from tests_fabric.helpers.harness import JOBS, assert_same, on_ranks, python, weights
 
 FORK = multiprocessing.get_context("fork")
 
@@ -48,7 +50,8 @@ def file_size_limit(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # an import would leave a truncated .pyc for good
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
@@ -285,17 +288,130 @@ def test_resume_passes_over_damage_and_nothing_else(kind, tmp_path):
         fabric.resume(tmp_path, state)
 
 
-def test_resume_after_a_first_save_that_was_killed(tmp_path):
-    alone("folder").checkpoint(tmp_path, {"n": 1}, step=1)
-    next(tmp_path.glob("*/manifest.json")).unlink()
-    with pytest.warns(UserWarning, match="did not finish"):
-        assert alone().resume(tmp_path, {"n": 0}) is None
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_resume_after_a_first_save_that_was_killed_and_a_kill_in_the_clearing_up(tmp_path):
+    def save_until(folder, name, moment):
+        count, function = itertools.count(), getattr(os, name)
+        setattr(os, name, lambda *args: os._exit(9) if next(count) == moment else function(*args))
+        alone("folder").checkpoint(folder, {"n": 1}, step=1)
+
+    for moment in range(8):
+        for kill in (("replace", 0), ("remove", moment)):
+            child = FORK.Process(target=save_until, args=(tmp_path / str(moment), *kill))
+            child.start()
+            child.join()
+            committed = any((tmp_path / str(moment)).glob("*/manifest.json"))
+            assert alone().resume(tmp_path / str(moment), {"n": 0}) == (1 if committed else None)
+        alone("folder").checkpoint(tmp_path / str(moment), {"n": 2}, step=2, keep=1)
+        assert_tidy(tmp_path / str(moment), "folder")
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+@pytest.mark.parametrize("steps", [(100,), (100, 200)])
+@pytest.mark.parametrize("left_out", [("*.json",), ("*.json", ".*"), ("*.json", "*.pt")])
+def test_a_run_that_was_copied_without_its_manifests(steps, left_out, tmp_path):
+    for step in steps:
+        alone("folder").checkpoint(tmp_path / "source", numbered(step, 2), step=step)
+    run = shutil.copytree(tmp_path / "source", tmp_path / "run", ignore=shutil.ignore_patterns(*left_out))
+    copied, fabric = set(tree_of(run)), alone("folder")
+    with pytest.raises(DamagedCheckpointError, match="Copy the run again"):
+        fabric.resume(run, {})
+    with pytest.raises(CheckpointError, match="of a longer run"):
+        fabric.checkpoint(run, {}, step=1, keep=1)
+    with pytest.raises(CheckpointIOError), file_size_limit(2**16):
+        fabric.checkpoint(run, numbered(2), step=steps[-1])
+    fabric.checkpoint(run, {}, step=300)
+    fabric.checkpoint(run, {}, step=400, keep=3)
+    assert copied < set(tree_of(run))
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_resume_does_not_start_from_zero_where_a_run_has_been(tmp_path):
+    for step in (1, 2):
+        (tmp_path / "purged" / f"checkpoint-0000000{step}.shards").mkdir(parents=True)
+    (tmp_path / "unmounted").symlink_to("nothing")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "checkpoint-00000001.ckpt").symlink_to("nothing")
+    alone().checkpoint(tmp_path / "left", {}, step=1)
+    (tmp_path / "left" / "checkpoint-00000001.ckpt.superseded").touch()
+    alone().save(tmp_path / "other" / "last.ckpt", {})
+    causes = {"purged": "lost all", "unmounted/run": "a link", "links": "a link", "left": "gone back", "other": "last"}
+    for name, cause in causes.items():
+        with pytest.raises(CheckpointError, match=cause):
+            alone().resume(tmp_path / name, {})
+
+
+def spoil(model, value):
+    with torch.no_grad():
+        next(p for p in model.parameters() if p.requires_grad).fill_(value)
+
+
+@on_ranks(["single", "ddp2", "fsdp3"])
+@pytest.mark.filterwarnings("ignore:.*hold NaN or inf")
+def test_weights_that_are_not_finite_displace_no_finite_checkpoint(fabric, tmp_path):
+    def names():
+        fabric.barrier()
+        found = [path.stem.removeprefix("checkpoint-0000000") for path in sorted(tmp_path.iterdir())]
+        fabric.barrier()
+        return found
+
+    state, quiet = new_state(fabric), contextlib.nullcontext()
+    for step in (1, 2):
+        fabric.checkpoint(tmp_path, train(fabric, state, step), step=step, keep=2)
+    for step, value in zip((2, 3, 4), ("nan", "inf", "nan"), strict=True):
+        spoil(state["model"], float(value))
+        with pytest.warns(UserWarning, match="back to that of step 2") if fabric.is_global_zero else quiet:
+            fabric.checkpoint(tmp_path, state, step=step, keep=2)
+    assert names() == ["1", "2", "3.nonfinite", "4.nonfinite"]
+    assert fabric.resume(tmp_path, state) == 2
+    assert all(tensor.isfinite().all() for tensor in weights(state["model"]).values())
+    fabric.checkpoint(tmp_path, state, step=3, keep=2)
+    assert names() == ["2", "3", "4.nonfinite"]
+    for step in (5, 6):
+        fabric.checkpoint(tmp_path, state, step=step, keep=2)
+    assert names() == ["5", "6"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_always_holds_inf_is_pruned_and_resumed_quietly(tmp_path):
+    fabric, model = alone(), torch.nn.Linear(2, 2)
+    spoil(model, -torch.inf)
+    for step in (1, 2, 3):
+        fabric.checkpoint(tmp_path, {"model": model}, step=step, keep=2)
+    assert len(tree_of(tmp_path)) == 2 and alone().resume(tmp_path, {"model": model}) == 3
+
+
+@both_kinds
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_known_damage_does_not_count_as_a_kept_checkpoint(kind, tmp_path):
+    for step in (1, 2):
+        alone(kind).checkpoint(tmp_path, {"t": torch.ones(1)}, step=step)
+    flip(max(tmp_path.iterdir()))
+    (fabric := alone(kind)).resume(tmp_path, {})
+    fabric.checkpoint(tmp_path, {}, step=3, keep=2)
+    assert steps_in(tmp_path) == [1, 2, 3]
+    fabric.checkpoint(tmp_path, {}, step=4, keep=2)
+    assert steps_in(tmp_path) == [3, 4]
+
+
+def test_starting_from_another_folder_gives_no_right_to_an_older_runs(tmp_path):
+    alone().checkpoint(tmp_path / "old", {}, step=20)
+    fabric = alone()
+    fabric.save(tmp_path / "pretrained" / "a", state := new_state(fabric))
+    fabric.load(tmp_path / "pretrained" / "a", state)
+    assert fabric.resume(tmp_path / "new", state) is None
+    with pytest.raises(CheckpointError, match="of a longer run"):
+        fabric.checkpoint(tmp_path / "old", state, step=10)
+    fabric.checkpoint(tmp_path / "pretrained", state, step=1000)
+    assert fabric.resume(tmp_path / "pretrained", state) == 1000
+    with pytest.raises(CheckpointError, match="of a longer run"):
+        fabric.checkpoint(tmp_path / "old", state, step=10)
 
 
 @both_kinds
 def test_a_background_save_holds_the_state_as_it_was_at_the_call(kind, tmp_path, monkeypatch):
-    fabric, gate, write = alone(kind), threading.Event(), storage.Writer.write
-    monkeypatch.setattr(storage.Writer, "write", lambda *args: gate.wait(60) and write(*args))
+    fabric, gate, write = alone(kind), threading.Event(), checksums.Writer.write
+    monkeypatch.setattr(checksums.Writer, "write", lambda *args: gate.wait(60) and write(*args))
     state = new_state(fabric) | {"history": []}
     for step in (1, 3):
         gate.clear()
@@ -324,6 +440,7 @@ def test_background_saves_beside_training(fabric, tmp_path):
 
 
 def _fail_last(fabric, path):
+    sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
     fabric.save(path, numbered(1), blocking=False)
 
@@ -344,7 +461,7 @@ def test_a_background_failure_at_exit_gives_a_non_zero_status(tmp_path):
         list(torch.utils.data.DataLoader(range(2), num_workers=1, timeout=60))  # a fork must not wait for the save
         print("the script has ended")
     """
-    result = python("-c", script, cwd=tmp_path)
+    result = python("-B", "-c", script, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (1, "the script has ended\n")
     assert "a.ckpt could not be saved" in result.stderr.splitlines()[-1]
 

@@ -1,10 +1,12 @@
-"""Storage that is no ordinary disk: late copies, no rename, paths that look like patterns, and forks."""
+"""Storage that is no ordinary disk: no rename, paths that look like patterns, and forks."""
 
 import errno
 import fcntl
 import itertools
+import json
 import multiprocessing
 import os
+import re
 import secrets
 import threading
 
@@ -13,11 +15,11 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from fabric._checkpoint import copying, saves, single_file
+from fabric._checkpoint import local_files, saves, single_file_writer
 from fabric._checkpoint.storage import StoragePath
-from fabric.errors import CheckpointIOError
+from fabric.errors import CheckpointError
 from fabric.loggers import CSVLogger
-from tests_fabric.helpers.checkpoints import alone, both_kinds, tree_of
+from tests_fabric.helpers.checkpoints import alone, both_kinds, flip, tree_of
 from tests_fabric.helpers.processes import PATIENCE
 
 FORK = multiprocessing.get_context("fork")
@@ -29,25 +31,13 @@ class Store(MemoryFileSystem):
         return super()._strip_protocol(path.removeprefix(f"{cls.protocol}://"))
 
 
-class LateCopies(Store):
-    """As on Azure, a copy empties its target and returns. It arrives a few looks later, if it has a source."""
+class WriteOnce(Store):
+    """As on Azure, there is no rename, and a copy may not have arrived when it returns."""
 
-    protocol = "late"
-    pending = {}
-    looks = 3
+    protocol = "once"
 
     def cp_file(self, path1, path2, **kwargs):
         self.pipe_file(path2, b"")
-        self.pending[path2] = [path1, self.looks]
-
-    def info(self, path, **kwargs):
-        if copy := self.pending.get(path):
-            copy[1] -= 1
-            if copy[1] <= 0:
-                del self.pending[path]
-                if copy[0] in self.store:
-                    self.pipe_file(path, self.cat_file(copy[0]))
-        return super().info(path, **kwargs)
 
 
 class Patterns(Store):
@@ -87,7 +77,7 @@ class OneProcess(fsspec.implementations.local.LocalFileSystem):
         super().makedirs(*args, **kwargs)
 
 
-for store in (LateCopies, Patterns, Unlisted, OneProcess):
+for store in (WriteOnce, Patterns, Unlisted, OneProcess):
     fsspec.register_implementation(store.protocol, store, clobber=True)
 
 
@@ -102,46 +92,37 @@ def number_in(folder):
 
 
 @both_kinds
-@pytest.mark.parametrize("protocol", ["late", "patterns"])
+@pytest.mark.parametrize("protocol", ["once", "patterns", "memory"])
 def test_a_save_is_complete_when_it_returns(kind, protocol):
     folder = f"{protocol}://{secrets.token_hex(4)}/layers=[2,4]*"
-    for number, step in enumerate((1, 1, 2)):
-        alone(kind).checkpoint(folder, state_of(number), step=step, keep=1)
-        assert not LateCopies.pending and number_in(folder) == number
+    for step in (1, 2):
+        alone(kind).checkpoint(folder, state_of(step), step=step, keep=1)
+        assert number_in(folder) == step
     assert len(fsspec.filesystem(protocol).find(folder)) == {"file": 1, "folder": 4}[kind]
 
 
 @both_kinds
-def test_a_copy_that_never_arrives_loses_nothing(kind, monkeypatch):
-    folder = f"late://{secrets.token_hex(4)}"
-    alone(kind).checkpoint(folder, state_of(1), step=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(LateCopies, "looks", 10**9)
-        patch.setattr(copying, "_COPY_SECONDS", 0)
-        with pytest.raises(CheckpointIOError, match="has not finished copying"):
-            alone(kind).checkpoint(folder, state_of(2), step=1)
-    LateCopies.pending.clear()
-    assert number_in(folder) == 2
-    alone(kind).checkpoint(folder, state_of(3), step=1)
-    assert number_in(folder) == 3
-    monkeypatch.setattr(saves, "_COMMIT_SECONDS", -1)
-    alone(kind).checkpoint(folder, state_of(4), step=1)
-    assert len(fsspec.filesystem("late").find(folder)) == {"file": 1, "folder": 4}[kind]
+@pytest.mark.parametrize("store", ["url", "mount"])
+def test_write_once_storage_keeps_the_old_checkpoint_and_the_new(kind, store, tmp_path, mounted_bucket):
+    path = f"once://{secrets.token_hex(4)}/last" if store == "url" else tmp_path / "last"
+    alone(kind).save(path, state_of(1))
+    with pytest.raises(CheckpointError, match="cannot replace it in one step") as caught:
+        alone(kind).save(path, state_of(2))
+    instead = re.search(r"This state is in (\S+),", str(caught.value))[1]
+    assert (alone().load(path)["n"], alone().load(instead)["n"]) == (1, 2)
 
 
 @both_kinds
-def test_a_save_does_not_wait_for_a_copy_that_another_job_has_replaced(kind, monkeypatch):
-    folder = f"late://{secrets.token_hex(4)}"
-
-    def other_job_saves(_):
-        monkeypatch.setattr(copying.time, "sleep", lambda _: None)
-        alone(kind).checkpoint(folder, state_of(2), step=1)
-
-    monkeypatch.setattr(LateCopies, "looks", 9)
-    monkeypatch.setattr(copying, "_COPY_SECONDS", 20)
-    monkeypatch.setattr(copying.time, "sleep", other_job_saves)
-    alone(kind).checkpoint(folder, state_of(1), step=1)
-    assert number_in(folder) == 2
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_a_damaged_step_can_be_saved_again_on_write_once_storage(kind, tmp_path, monkeypatch):
+    for step in (1, 2):
+        alone(kind).checkpoint(tmp_path, state_of(step), step=step)
+    flip(max(tmp_path.iterdir()))
+    monkeypatch.setattr(local_files, "try_rename", lambda *_: False)
+    fabric = alone(kind)
+    assert fabric.resume(tmp_path, {}) == 1
+    fabric.checkpoint(tmp_path, state_of(3), step=2)
+    assert number_in(tmp_path) == 3
 
 
 @pytest.fixture
@@ -165,9 +146,9 @@ def mounted_bucket(monkeypatch):
 
 @both_kinds
 @pytest.mark.filterwarnings("ignore:Passing over")
-@pytest.mark.parametrize("step", [1, 2], ids=["overwriting", "pruning"])
-def test_a_kill_before_each_change_to_a_mounted_bucket(kind, step, tmp_path, mounted_bucket):
-    fabric = alone(kind)
+@pytest.mark.parametrize("before", [None, 1], ids=["first save", "pruning"])
+def test_a_kill_before_each_change_to_a_mounted_bucket(kind, before, tmp_path, mounted_bucket, monkeypatch):
+    monkeypatch.setattr(saves, "_COMMIT_SECONDS", -1)
 
     def save_until(moment):
         count = itertools.count()
@@ -178,39 +159,41 @@ def test_a_kill_before_each_change_to_a_mounted_bucket(kind, step, tmp_path, mou
         for name in ("remove", "rmdir", "makedirs"):
             setattr(os, name, fatal(getattr(os, name)))
         fcntl.flock = fatal(fcntl.flock)  # which is called when a file is open and still empty
-        fabric.checkpoint(folder, state_of(2), step=step, keep=1)
+        alone(kind).checkpoint(folder, state_of(2), step=2, keep=1)
 
     found = []
     for moment in itertools.count():
-        fabric.checkpoint(folder := tmp_path / str(moment), state_of(1), step=1)
+        folder = tmp_path / str(moment)
+        if before:
+            alone(kind).checkpoint(folder, state_of(before), step=before)
         child = FORK.Process(target=save_until, args=(moment,))
         child.start()
         child.join()
-        found.append(number_in(folder))
-        fabric.checkpoint(folder, state_of(3), step=step, keep=1)
-        assert number_in(folder) == 3
+        found.append((fabric := alone(kind)).resume(folder, {}) or 0)
+        for step in range(max(found[-1], 1) + 1, 4):
+            fabric.checkpoint(folder, state_of(step), step=step, keep=1)
+        assert number_in(folder) == 3 and len(tree_of(folder)) == {"file": 1, "folder": 5}[kind]
         if child.exitcode != 9:
             break
-    assert child.exitcode == 0 and found == sorted(found) and set(found) == {1, 2}
-    assert len(tree_of(folder)) == {"file": 1, "folder": 5}[kind]
+    assert child.exitcode == 0 and found == sorted(found) and set(found) == {before or 0, 2}
 
 
 @both_kinds
-def test_a_save_with_a_rename_replaces_one_that_was_killed_while_it_copied(kind, tmp_path, monkeypatch):
-    """As when a bucket is written through a mount, and then synced to a disk or used by its URL."""
-
-    def killed_in_the_copy():
-        monkeypatch.setattr(StoragePath, "try_rename", lambda *_: False)
-        monkeypatch.setattr(copying, "_copy", lambda *_: os._exit(9))
-        alone(kind).checkpoint(tmp_path, state_of(1), step=1)
-
-    child = FORK.Process(target=killed_in_the_copy)
-    child.start()
-    child.join()
-    assert child.exitcode == 9 and number_in(tmp_path) == 1
+@pytest.mark.parametrize("target", ["absent", "partial"])
+def test_the_pointer_of_an_earlier_releases_killed_copy_is_followed(kind, target, tmp_path):
+    alone(kind).checkpoint(tmp_path, state_of(1), step=1)
+    (file,) = tmp_path.glob("*.ckpt" if kind == "file" else "*/manifest.json")
+    source = file.rename(file.with_name(f".{file.name}.0123abcd.fabric-tmp"))
+    if kind == "folder":
+        source = source.rename(str(source).replace("0123abcd", json.loads(source.read_text())["save"]))
+    file.with_name(f".{file.name}.fabric-copy").write_text(source.name)
+    if target == "partial":
+        file.write_bytes(source.read_bytes()[:10])
+    with pytest.raises(CheckpointError, match="local object"):
+        alone(kind).checkpoint(tmp_path, {"function": lambda: None}, step=1)
+    assert number_in(tmp_path) == 1
     alone(kind).checkpoint(tmp_path, state_of(2), step=1)
-    assert number_in(tmp_path) == 2
-    assert len(tree_of(tmp_path)) == {"file": 1, "folder": 5}[kind]
+    assert number_in(tmp_path) == 2 and len(tree_of(tmp_path)) == {"file": 1, "folder": 5}[kind]
 
 
 def test_a_load_needs_no_other_name_than_its_own(tmp_path):
@@ -222,9 +205,9 @@ def test_a_load_needs_no_other_name_than_its_own(tmp_path):
 
 
 def test_a_fork_does_not_wait_for_its_parents_background_save(tmp_path, monkeypatch):
-    fabric, may_write, write = alone(), threading.Event(), single_file.write
+    fabric, may_write, write = alone(), threading.Event(), single_file_writer.write
     with monkeypatch.context() as patch:
-        patch.setattr(single_file, "write", lambda *args: (may_write.wait(), write(*args)))
+        patch.setattr(single_file_writer, "write", lambda *args: (may_write.wait(), write(*args)))
         future = fabric.save(tmp_path / "parent", {"n": 1}, blocking=False)
 
         def in_child():

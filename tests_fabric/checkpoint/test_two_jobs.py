@@ -11,7 +11,7 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from fabric._checkpoint import manifest, reading, single_file
+from fabric._checkpoint import manifest, reading, single_file_writer
 from fabric.errors import CheckpointError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, tree_of
 
@@ -71,12 +71,18 @@ def test_another_job_saves_before_each_change(kind, step, store, tmp_path, monke
             for owner, name in calls:
                 patch.setattr(owner, name, after_the_other_job(getattr(owner, name)))
             save(first, 2)
-        return saved
+        return saved, next(count) > moment
 
     both_saved = 0
     for moment in itertools.count():
         first.checkpoint(folder := f"{root}/{moment}", state_of(1), step=1)
-        saved = interleave(folder, moment)
+        saved, has_met = interleave(folder, moment)
+        if store == "no rename" and step == 1:
+            assert not saved
+            assert_whole(folder, (1,))
+            if not has_met:
+                return
+            continue
         assert saved
         assert_whole(folder, (2, 3))
         both_saved += len(saved) == 2
@@ -85,9 +91,9 @@ def test_another_job_saves_before_each_change(kind, step, store, tmp_path, monke
         else:
             first.checkpoint(folder, state_of(4), step=4, keep=1)
             assert store == "no rename" or len(tree_of(tmp_path / str(moment))) == {"file": 1, "folder": 5}[kind]
-        if saved == [2]:
+        if not has_met:
             break
-    assert both_saved
+    assert both_saved or store == "no rename"
 
 
 def test_a_save_that_is_alive_is_not_taken_for_a_killed_one(tmp_path, monkeypatch):
@@ -105,14 +111,14 @@ def test_a_save_that_is_alive_is_not_taken_for_a_killed_one(tmp_path, monkeypatc
 
 
 def test_a_file_and_a_folder_of_one_step_do_not_delete_each_other(tmp_path, monkeypatch):
-    write = single_file.write
+    write = single_file_writer.write
 
     def then_the_other_job(*args):
         monkeypatch.undo()
         alone("folder").checkpoint(tmp_path, state_of(3), step=1)
         write(*args)
 
-    monkeypatch.setattr(single_file, "write", then_the_other_job)
+    monkeypatch.setattr(single_file_writer, "write", then_the_other_job)
     alone("file").checkpoint(tmp_path, state_of(2), step=1)
     assert len(list(tmp_path.iterdir())) == 2
     assert_whole(tmp_path, (2, 3))

@@ -3,7 +3,7 @@
     python -m tests_fabric.soak --count 300
 
     training.py   the run, and the weights that plain PyTorch gives at each step
-    stores.py     its storage: a disk, a mounted bucket, or an object store whose copies arrive late
+    stores.py     its storage: a disk, a mounted bucket, or an object store with no rename
     faults/       the kinds of fault (script.py is the run for those that need `fabric run`)
     trial.py      one run with its faults, and the verdicts: a hang, a lost checkpoint, wrong weights
 

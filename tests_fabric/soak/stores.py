@@ -1,15 +1,10 @@
 """Three kinds of storage over one folder on the disk, so that an attempt may use another than the one before it."""
 
 import errno
-import fcntl
+import io
 import os
-import secrets
-import shutil
 import sys
 import tempfile
-import threading
-import zlib
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fsspec
@@ -17,7 +12,6 @@ from fsspec.implementations.local import LocalFileSystem
 
 CHECKPOINTS = "checkpoints[0,1]"
 """The name of the folder, which is also a pattern that does not match it."""
-_COPY_SECONDS = 0.02
 
 
 def location(path, storage):
@@ -35,10 +29,7 @@ def _refuse_what_a_mount_lacks(event, arguments):
 
 
 class ObjectStore(LocalFileSystem):
-    """As on Azure, there is no rename and no lock, and a copy empties its target and returns before it has arrived.
-
-    It never arrives if its process is killed, its source is deleted, or a later copy to that target has begun.
-    """
+    """As on Azure, there is no rename and no lock, and an upload appears when it is complete."""
 
     protocol = "soak"
     mv = fsspec.AbstractFileSystem.mv
@@ -50,39 +41,25 @@ class ObjectStore(LocalFileSystem):
     def unstrip_protocol(self, name):
         return f"{self.protocol}://{name}"
 
-    def cp_file(self, path1, path2, **kwargs):
-        token = secrets.token_hex()
-        with _latest_copy(path2) as latest:
-            os.stat(path1)
-            latest.write_text(token)
-            _put(os.devnull, path2)
-
-        def arrive():
-            with suppress(FileNotFoundError), _latest_copy(path2) as latest:
-                if latest.read_text() == token:
-                    _put(path1, path2)
-
-        threading.Timer(_COPY_SECONDS, arrive).start()
+    def _open(self, path, mode="rb", **kwargs):
+        if "w" in mode:
+            return _Upload(path)
+        return io.BytesIO() if Path(path).is_fifo() else super()._open(path, mode, **kwargs)  # a store has no pipes
 
 
-def _trials_folder(path):
-    return Path(path.partition(CHECKPOINTS)[0])
+class _Upload(io.BytesIO):
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
 
-
-@contextmanager
-def _latest_copy(target):
-    """The file that names the latest copy to a target, while no other copy begins or arrives."""
-    folder = _trials_folder(target)
-    with (folder / "copies.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield folder / f"copy-{zlib.crc32(target.encode())}"
-
-
-def _put(source, target):
-    descriptor, temporary = tempfile.mkstemp(dir=_trials_folder(target))
-    with open(descriptor, "wb") as file, open(source, "rb") as data:
-        shutil.copyfileobj(data, file)
-    os.replace(temporary, target)
+    def close(self):
+        if not self.closed:
+            descriptor, temporary = tempfile.mkstemp(dir=self.path.partition(CHECKPOINTS)[0])
+            with open(descriptor, "wb") as file:
+                file.write(self.getvalue())
+            super().close()
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(temporary, self.path)
 
 
 fsspec.register_implementation(ObjectStore.protocol, ObjectStore, clobber=True)

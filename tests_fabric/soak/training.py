@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fabric import Fabric
+from fabric.errors import CheckpointError
 from fabric.strategies import DDPStrategy, FSDPStrategy, ZeROStrategy
 from tests_fabric.soak.stores import CHECKPOINTS, location
 
@@ -70,7 +71,7 @@ class Findings:
         return int(["0", *self.read("saved")][-1])
 
 
-def _parts():
+def parts():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1)).double()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -86,7 +87,7 @@ def _loss(model, batch):
 def plain_weights(steps):
     """The weights of plain PyTorch in one process after so many steps."""
     with torch.random.fork_rng(devices=[]):
-        model, optimizer, scheduler, data = _parts()
+        model, optimizer, scheduler, data = parts()
     for batch in itertools.islice(itertools.cycle(data.split(GLOBAL_BATCH)), steps):
         optimizer.zero_grad()
         _loss(model, batch).backward()
@@ -105,11 +106,12 @@ class Training:
     def __init__(self, fabric, setting, folder):
         self.fabric, self.setting, self.findings = fabric, setting, Findings(folder)
         self.checkpoints = location(Path(folder) / CHECKPOINTS, setting.storage)
-        model, optimizer, self.scheduler, data = _parts()
+        model, optimizer, self.scheduler, data = parts()
         self.model, self.optimizer = fabric.setup(model, optimizer)
         self.loader = fabric.setup_dataloaders(DataLoader(data, batch_size=GLOBAL_BATCH // fabric.world_size))
         self.state = {name: getattr(self, name) for name in ("model", "optimizer", "scheduler", "loader")} | {"step": 0}
         self.batches = self._endless_batches()
+        self._last_step = None
 
     @property
     def step(self):
@@ -117,7 +119,7 @@ class Training:
 
     def resume(self):
         promised = self.findings.last_saved()
-        self.fabric.resume(self.checkpoints, self.state)
+        self._last_step = self.fabric.resume(self.checkpoints, self.state)
         if self.step < promised:
             self.findings.add("lost checkpoint", f"step {promised} was saved, but the run resumed at {self.step}")
         self.check_weights("after a resume")
@@ -129,7 +131,14 @@ class Training:
 
     def checkpoint(self, blocking=None):
         step, blocking = self.step, self.setting.blocking if blocking is None else blocking
-        future = self.fabric.checkpoint(self.checkpoints, self.state, step, keep=2, blocking=blocking)
+        may_be_refused = self.setting.storage != "disk" and step == self._last_step  # the others are write-once
+        self._last_step, blocking = step, blocking or may_be_refused
+        try:
+            future = self.fabric.checkpoint(self.checkpoints, self.state, step, keep=2, blocking=blocking)
+        except CheckpointError as error:
+            if may_be_refused and "cannot replace it" in str(error):
+                return
+            raise
         if not self.fabric.is_global_zero:
             return
         if future is None:

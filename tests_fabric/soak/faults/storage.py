@@ -6,16 +6,19 @@ import json
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import sys
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from fabric import Fabric
 from fabric.errors import CheckpointError, RankFailedError
 from tests_fabric.soak.faults.kinds import kind, on_ranks, wait_until
 from tests_fabric.soak.stores import CHECKPOINTS, location
-from tests_fabric.soak.training import Training, are_right
+from tests_fabric.soak.training import Training, are_right, parts
 
 
 def kill_at_a_change(attempt, number):
@@ -63,6 +66,7 @@ def full_disk(attempt, training):
     attempt.struck()
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     if training.fabric.is_global_zero:
+        sys.dont_write_bytecode = True  # an import would leave a truncated .pyc for good
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
     training.checkpoint(blocking=True)
     training.findings.add("lost checkpoint", "a save onto a full disk has returned")
@@ -118,26 +122,110 @@ def unmounted_storage(attempt):
     attempt.launch(strike)
 
 
-@kind
-def damaged_checkpoint(attempt):
+def spoil_the_newest(attempt, spoil):
+    """Save twice, and call `spoil` with one file of the second checkpoint."""
+
     def save_twice(attempt, training):
         for _ in range(2):
             training.train(1, save_every=0)
             training.checkpoint(blocking=True)
 
     attempt.launch(save_twice)
-    (file,) = (attempt.folder / CHECKPOINTS).glob(f"checkpoint-{attempt.findings.last_saved():08d}.*")
+    suffix = "shards" if attempt.setting.strategy == "fsdp" else "ckpt"
+    file = attempt.folder / CHECKPOINTS / f"checkpoint-{attempt.findings.last_saved():08d}.{suffix}"
     if file.is_dir():
         names = ["manifest.json", *json.loads((file / "manifest.json").read_text())["files"]]
         file = attempt.chance.choice([file / name for name in names if (file / name).exists()])
-    data = bytearray(file.read_bytes())
-    if attempt.chance.random() < 0.5:
-        del data[attempt.chance.randrange(len(data)) :]
-    else:
-        data[attempt.chance.randrange(len(data))] ^= 1
-    file.write_bytes(data)
+    spoil(file)
     attempt.findings.add("saved", attempt.findings.last_saved() - 1)
     attempt.struck()
+
+
+@kind
+def damaged_checkpoint(attempt):
+    def cut_or_flip(file):
+        data = bytearray(file.read_bytes())
+        if attempt.chance.random() < 0.5:
+            del data[attempt.chance.randrange(len(data)) :]
+        else:
+            data[attempt.chance.randrange(len(data))] ^= 1
+        file.write_bytes(data)
+
+    spoil_the_newest(attempt, cut_or_flip)
+
+
+@kind
+def pipe_in_place_of_a_file(attempt):
+    spoil_the_newest(attempt, lambda file: (file.unlink(), os.mkfifo(file)))
+
+
+@kind
+def oversized_file(attempt):
+    spoil_the_newest(attempt, lambda file: os.truncate(file, 2**36))  # sparse, so it takes no room
+
+
+@on_ranks()
+def weights_that_turn_nan(attempt, training):
+    """The loop does not notice, and saves more checkpoints than it keeps."""
+    training.checkpoint(blocking=True)
+    with torch.no_grad():
+        next(training.model.parameters()).fill_(torch.nan)
+    attempt.struck()
+    for step in range(training.step + attempt.chance.randrange(2), training.step + 4):
+        with suppress(CheckpointError):  # write-once storage may have this name from an earlier attempt
+            training.fabric.checkpoint(training.checkpoints, training.state, step, keep=2)
+
+
+@kind
+def run_copied_without_its_json(attempt):
+    """Neither a resume nor the saves that follow may start again over the shards, or delete them."""
+    source, copy = (attempt.folder / f"{name}-{attempt.number}" for name in ("source", "copy"))
+
+    def on_rank(fabric):
+        training = Training(fabric, setting, attempt.folder)
+        for step in attempt.chance.choice([(5,), (5, 6)]):
+            fabric.checkpoint(source, training.state, step)
+        if fabric.is_global_zero:
+            shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.json"))
+        fabric.barrier()
+        attempt.struck()
+        with suppress(CheckpointError):
+            attempt.findings.add("lost checkpoint", f"resume returned {fabric.resume(copy, training.state)}")
+        for step in (1, 7):
+            with suppress(CheckpointError):
+                fabric.checkpoint(copy, training.state, step)
+
+    setting = replace(attempt.setting, strategy="fsdp")
+    setting.fabric().launch(on_rank)
+    if not all((copy / file.relative_to(source)).exists() for file in source.rglob("*.distcp")):
+        attempt.findings.add("lost checkpoint", "the shards of the copy were deleted")
+
+
+@kind
+def kill_in_an_export(attempt):
+    """The folder must then load as the export before, or as the one that was under way."""
+    folder = attempt.folder / f"{CHECKPOINTS}-export-{attempt.number}"
+
+    def export_again_and_again(attempt, training):
+        for number in itertools.count():
+            training.fabric.save_pretrained(folder, training.model)
+            if training.fabric.is_global_zero:
+                attempt.findings.add(folder.name, training.step)
+                if number == 0:
+                    kill_at_a_change(attempt, attempt.chance.randrange(12))
+            training.train(1, save_every=0)
+
+    attempt.setting = replace(attempt.setting, storage="disk")
+    with suppress(RankFailedError):
+        attempt.launch(export_again_and_again)
+    model, step = parts()[0], int(attempt.findings.read(folder.name)[-1])
+    try:
+        Fabric(accelerator="cpu").load_raw(folder, model)
+    except CheckpointError as error:
+        attempt.findings.add("lost checkpoint", repr(error))
+        return
+    if not (are_right(model.state_dict(), step) or are_right(model.state_dict(), step + 1)):
+        attempt.findings.add("wrong weights", "in an export")
 
 
 @kind
