@@ -101,7 +101,7 @@ def _times(folder: Path, rounds: int) -> list[tuple[str, str]]:
         ("Stall of `blocking=False` from the second save on, over `torch.save`", f"{stall / raw:.2f}"),
         ("Time of a blocking save, synced to disk, over `torch.save`, which does not sync", f"{blocking / raw:.2f}"),
         ("Time to save 1000 small parameter tensors, over 100", f"{many / few:.1f}"),
-        ("Time to save a list of a million numbers, over `torch.save` (target 2)", f"{our_list / raw_list:.2f}"),
+        ("Time to save a list of a million numbers, over `torch.save`", f"{our_list / raw_list:.2f}"),
     ]
 
 

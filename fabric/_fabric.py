@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,9 @@ from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
 from fabric.loggers import LogQueue
 from fabric.strategies import COPY_FABRICS, Strategy
+
+if TYPE_CHECKING:
+    from fabric._checkpoint.numbered_run import NumberedRun
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -323,6 +326,16 @@ class Fabric:
         if self._strategy.trains_on_all_ranks or any(is_wrapped(leaf) for _, leaf in tree.leaves(state)):
             return self._checkpointer
         return self._checkpointer_of_all_ranks
+
+    @cached_property
+    def _numbered_runs(self) -> dict[Checkpointer, "NumberedRun"]:
+        return {}
+
+    def _numbered_run_for(self, state: Any) -> "NumberedRun":
+        from fabric._checkpoint.numbered_run import NumberedRun
+
+        checkpointer = self._checkpointer_for(state)
+        return self._numbered_runs.setdefault(checkpointer, NumberedRun(checkpointer))
 
     @overload
     def setup(self, module: M, /, *, move_to_device: bool = True, sync_batchnorm: bool = True) -> M: ...
@@ -873,7 +886,8 @@ class Fabric:
         """Save a numbered checkpoint in `folder`, for `resume`, and then delete all but the newest `keep`.
 
         `filter` and `blocking` are those of `save`. The checkpoint records what the filter has left out, such as a
-        frozen base model. A strict `resume` accepts that, and leaves those values as they are.
+        frozen base model. A strict `resume` accepts that, and leaves those values as they are. A checkpoint whose
+        weights hold NaN or inf never causes a finite one to be deleted, and `resume` prefers the finite one.
 
         Example:
             ```python
@@ -882,7 +896,7 @@ class Fabric:
             ```
         """
         with self._log_queue.flushed():
-            return self._checkpointer_for(state).checkpoint(folder, state, step, keep, filter, blocking)
+            return self._numbered_run_for(state).checkpoint(folder, state, step, keep, filter, blocking)
 
     def load(
         self,
@@ -959,7 +973,7 @@ class Fabric:
             step = fabric.resume("runs/demo", state) or 0
             ```
         """
-        return self._checkpointer_for(state).resume(folder, state, strict, weights_only is not False, verify)
+        return self._numbered_run_for(state).resume(folder, state, strict, weights_only is not False, verify)
 
     def save_pretrained(
         self, folder: PathLike, model: nn.Module, dtype: torch.dtype | None = None, max_shard_size: int | str = "5GB"

@@ -15,6 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from typing_extensions import override
 
 from fabric._checkpoint.storage import StoragePath
+from fabric._checkpoint.urls import errors_without_secrets
 from fabric._core import exit_hooks
 from fabric._core.log import logger
 from fabric._launch.cluster import LAUNCH, detect
@@ -31,7 +32,8 @@ class FolderLogger(BuiltinLogger):
         self._prefix = prefix
         self._guessed_version: int | None = None
         self._versions_dir = os.path.join(self.root_dir, expand_variables(self.name))
-        fs, self._base = fsspec.url_to_fs(self._versions_dir)
+        with errors_without_secrets(self._versions_dir):
+            fs, self._base = fsspec.url_to_fs(self._versions_dir)
         self._folder = StoragePath(fs, self._base, isinstance(fs, LocalFileSystem))
         self._open_writer: Any = None
         self._writer_pid: int | None = None
@@ -48,6 +50,10 @@ class FolderLogger(BuiltinLogger):
             self._log_queue.start_early()
         if self._version is not None:
             return self._version
+        with errors_without_secrets(self._versions_dir):
+            return self._choose_version()
+
+    def _choose_version(self) -> int:
         number = self._first_unused_version()
         if not self._is_writer:
             cluster = detect()
@@ -78,7 +84,8 @@ class FolderLogger(BuiltinLogger):
     def save(self) -> None:
         self._deliver_queued()
         if self._is_open:
-            self._open_writer.flush()
+            with errors_without_secrets(self._versions_dir):
+                self._open_writer.flush()
 
     @abstractmethod
     def _open(self, folder: str) -> Any:
@@ -107,8 +114,9 @@ class FolderLogger(BuiltinLogger):
     def _writer(self) -> Any:
         if not self._is_open:
             folder = f"{self._base}/{expand_variables(self._version_folder())}"
-            self._fs.makedirs(folder, exist_ok=True)
-            self._open_writer = self._open(folder)
+            with errors_without_secrets(self._versions_dir):
+                self._fs.makedirs(folder, exist_ok=True)
+                self._open_writer = self._open(folder)
             self._writer_pid = os.getpid()
             exit_hooks.at_end(self.save)
             if not self._folder.local:

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fabric._checkpoint.urls import errors_without_secrets, hide_secrets
 from fabric._core import exit_hooks, shards, tree
 from fabric._core.callsite import warn
 from fabric._launch.cluster import LAUNCH
@@ -163,7 +164,7 @@ class LogQueue:
         for logger, error in failures.values():
             warn(
                 f"The {type(logger).__name__} could not write, so its log may end before this checkpoint, which is not "
-                f"affected. {type(error).__name__}: {error}"
+                f"affected. {type(error).__name__}: {hide_secrets(str(error))}"
             )
 
     def _flush(self) -> _Failures:
@@ -190,7 +191,8 @@ def _check_loggers(loggers: list[Any]) -> None:
 
 def _raise_first(failures: _Failures) -> None:
     if failures:
-        raise failures[0][1]
+        with errors_without_secrets():
+            raise failures[0][1]
 
 
 def _read_value(_: tree.Path, value: Any) -> Any:

@@ -71,7 +71,7 @@ class RowFile:
         if self.fs.async_impl:  # an object store, where an upload replaces an object in one step
             self.fs.pipe_file(self.path, data)
             return
-        with StoragePath(self.fs, self.path, isinstance(self.fs, LocalFileSystem)).replace() as writer:
+        with StoragePath(self.fs, self.path, isinstance(self.fs, LocalFileSystem)).replace(atomic=False) as writer:
             writer.write(data)
 
 

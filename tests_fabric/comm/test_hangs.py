@@ -120,9 +120,9 @@ def test_a_rank_that_is_stopped_in_a_background_save_ends_the_wait(then, tmp_pat
 def test_a_slow_background_save_outlasts_the_timeout(goes_on, tmp_path, monkeypatch):
     write_shards = sharded_folder._write_shards
 
-    def write_slowly(place, plan, rank):
+    def write_slowly(place, plan, rank, like):
         stuck_upload(6 * rank)
-        write_shards(place, plan, rank)
+        return write_shards(place, plan, rank, like)
 
     def scenario(fabric):
         future = fabric.save(tmp_path / "last", {"a": 1}, blocking=False)
