@@ -1,12 +1,9 @@
 """Consolidating a checkpoint into one file, in one process."""
 
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fabric._checkpoint import reading, single_file
+from fabric._checkpoint import reading, safetensors_writer, single_file, single_file_writer
 from fabric._checkpoint.lazy_tensor import is_tensor
 from fabric._checkpoint.storage import StoragePath, wrap_errors
 from fabric._checkpoint.tensors import read_tensor
@@ -29,29 +26,32 @@ def consolidate(
         if output.kind() not in ((None, "file") if force else (None,)):
             fix = ", or pass --force to replace it" if output.kind() == "file" else ""
             raise ConfigError(f"{output} exists already. Give another --output{fix}.")
-    safetensors = single_file.safetensors_for(output) if as_safetensors else None
     with wrap_errors("read", source):
         reading.verify(source)
         saved = reading.read(
             source, lambda file: single_file.read(file, weights_only, lazy=True), weights_only=weights_only
         )
         saved = _select_entry(source, saved, key, as_safetensors)
-        # safetensors cannot say that two names are one tensor, so each gets its own copy, and any loader finds both.
-        tensor_key = (lambda path, leaf: path) if as_safetensors else (lambda path, leaf: id(leaf))
-        tensors = {tensor_key(path, leaf): leaf for path, leaf in tree.leaves(saved) if is_tensor(leaf)}
-        read = {name: read_tensor(leaf, copy_mapped=True) for name, leaf in progress(list(tensors.items()))}
-        saved = tree.map_leaves(lambda path, leaf: read[tensor_key(path, leaf)] if is_tensor(leaf) else leaf, saved)
+    if as_safetensors:
+        _write_safetensors(output, saved, progress)
+        return
+    with wrap_errors("read", source):
+        tensors = {id(leaf): leaf for _, leaf in tree.leaves(saved) if is_tensor(leaf)}
+        read = {key: read_tensor(leaf, copy_mapped=True) for key, leaf in progress(list(tensors.items()))}
+        saved = tree.map_leaves(lambda _, leaf: read[id(leaf)] if is_tensor(leaf) else leaf, saved)
     with wrap_errors("saved", output):
-        if safetensors is None:
-            single_file.write(output, saved)
-            return
-        # safetensors writes only to a local path, and not atomically, so its file is copied into place.
-        beside = output.parent.path if output.local else None
-        with output.replace() as writer, tempfile.TemporaryDirectory(".fabric-tmp", f".{output.name}.", beside) as temp:
-            path = os.path.join(temp, output.name)
-            safetensors.torch.save_file({name: t.contiguous() for name, t in saved.items()}, path, {"format": "pt"})
-            with open(path, "rb") as file:
-                shutil.copyfileobj(file, writer)
+        single_file_writer.write(output, saved)
+
+
+def _write_safetensors(
+    output: StoragePath, weights: Mapping[str, Any], progress: Callable[[list[Any]], Iterable[Any]]
+) -> None:
+    """Read and write one tensor at a time. The format knows no ties, so a tied weight is stored under each name."""
+    outline = safetensors_writer.in_file_order(safetensors_writer.outline_of(weights))
+    values = (read_tensor(weights[name], copy_mapped=False) for name in progress(list(outline)))
+    with wrap_errors("saved", output), output.replace() as writer:
+        safetensors_writer.write(output, writer, outline, values, {})
+        next(values, None)  # which ends the progress bar
 
 
 def _is_weights(value: Any) -> bool:

@@ -3,13 +3,14 @@
 import io
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fabric._checkpoint.storage import StoragePath, damaged
+from fabric._checkpoint.tensors import UnreadTensor
 from fabric._core import shards
 from fabric.errors import CheckpointError
 
@@ -17,27 +18,17 @@ StoredShard = tuple[shards.ShardBounds, StoragePath, int, int]
 """A shard's bounds in its tensor, its file, and the start and length of its bytes there."""
 
 
-class LazyTensor:
+class LazyTensor(UnreadTensor):
     """Takes `[...]` or one slice for each dimension, and reads only the shards that overlap the index."""
 
-    def __init__(
-        self,
-        folder: StoragePath,
-        shape: torch.Size,
-        dtype: torch.dtype,
-        stored: list[StoredShard],
-        find_all: Callable[[], list[StoredShard]] | None = None,
-    ) -> None:
-        """If `stored` is only a part of the shards, `find_all` gives all, and is called when that part will not do."""
-        self._folder, self._stored, self._find_all = folder, stored, find_all
+    def __init__(self, folder: StoragePath, shape: torch.Size, dtype: torch.dtype, stored: list[StoredShard]) -> None:
+        self._folder, self._stored = folder, stored
         self.shape, self.dtype = shape, dtype
 
     def __getitem__(self, index: Any) -> Tensor:
         wanted = [slice(0, size) for size in self.shape] if index is ... else index
         result = torch.empty([span.stop - span.start for span in wanted], dtype=self.dtype, device="cpu")
         overlaps = _overlaps(self._stored, wanted)
-        if _elements(overlaps) != result.numel() and self._find_all is not None:
-            overlaps = _overlaps(self._find_all(), wanted)
         if _elements(overlaps) != result.numel():
             raise damaged(self._folder, "its shards do not cover a tensor")
         for (bounds, file, start, length), overlap in overlaps:
