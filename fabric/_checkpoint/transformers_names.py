@@ -1,7 +1,8 @@
-"""Translating a file's keys for a model whose weights transformers has renamed or fused since they were published.
+"""Translating between a model's weights and the published ones, where transformers has since renamed or fused them.
 
 From version 5, `from_pretrained` converts as it loads: ViT's and Pythia's weights get new names, and Mixtral's experts
-become one tensor. Its own tables and converters are used here, so nothing in this file knows a model.
+become one tensor. `save_pretrained` converts back. Its own tables and converters are used here, so nothing in
+this file knows a model.
 """
 
 import copy
@@ -15,9 +16,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._checkpoint.lazy_tensor import LazyTensor
+from fabric._checkpoint.plain_copy import plain_copy
 from fabric._core import shards
-from fabric._core.torch_private import child_slots
-from fabric._parallel.unwrap import plain_class
 from fabric.errors import CheckpointError
 
 
@@ -27,7 +27,7 @@ def converted(saved: Mapping[str, Any], model: nn.Module, keys: Collection[str])
     if not hasattr(modeling, "get_model_conversion_mapping") or not isinstance(model, modeling.PreTrainedModel):
         return saved
     loading = importlib.import_module("transformers.core_model_loading")
-    transforms = modeling.get_model_conversion_mapping(_with_plain_classes(model))
+    transforms = modeling.get_model_conversion_mapping(plain_copy(model))
     renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -48,14 +48,16 @@ def converted(saved: Mapping[str, Any], model: nn.Module, keys: Collection[str])
     return result
 
 
-def _with_plain_classes(module: nn.Module) -> nn.Module:
-    """A shallow copy of a tree of modules. transformers looks a model up by its class, which FSDP swaps."""
-    plain = object.__new__(plain_class(module))
-    for name, value in vars(module).items():
-        if value is child_slots(module):
-            value = {key: None if child is None else _with_plain_classes(child) for key, child in value.items()}
-        vars(plain)[name] = value
-    return plain
+def published(plain: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Some of a model's tensors as `save_pretrained` would write them. One that is only renamed is the same object.
+
+    `plain` is a `plain_copy` of the model.
+    """
+    modeling: Any = sys.modules["transformers.modeling_utils"]
+    if not hasattr(modeling, "revert_weight_conversion"):
+        return dict(tensors)
+    plain._weight_conversions = None  # those of its class, and not those that the file it came from happened to need
+    return modeling.revert_weight_conversion(plain, dict(tensors))
 
 
 class _Conversion:

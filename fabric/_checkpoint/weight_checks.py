@@ -3,18 +3,18 @@
 They are called before anything is changed.
 """
 
-import math
+import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fabric._checkpoint.lazy_tensor import LazyTensor, is_tensor
+from fabric._checkpoint.lazy_tensor import is_tensor
 from fabric._core import torch_private
 from fabric.errors import CheckpointError
 
-_COMPARED_ELEMENTS = 2**14
 _METHODS_THAT_IGNORE_THE_BASE = (
     *("LORA", "ADALORA", "LOHA", "LOKR", "VERA", "IA3", "OFT", "BOFT", "FOURIERFT"),
     *("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING"),
@@ -25,6 +25,12 @@ _SAFE_VALUES: dict[str, tuple[Any, ...]] = {
     "prompt_tuning_init": ("RANDOM",),
 }
 _UNSAFE_OPTIONS = ("use_dora", "trainable_token_indices", "layer_replication", "kasa_config")
+_WITHOUT_EFFECT = re.compile(
+    r"inference_mode|base_model_name_or_path|revision|auto_mapping|peft_version|task_type|runtime_config"
+    r"|target_modules|exclude_modules|modules_to_save|layers_to_transform|layers_pattern|fan_in_fan_out"
+    r"|.*dropout.*|.*init.*|tokenizer_.*|eva_config|tfinal|deltaT|beta\d|total_step|orth_reg_weight"
+)
+"""Settings of an adapter that say where it came from or how it is trained, or that its keys show anyway."""
 
 
 def check_adapters_ignore_the_base(module: nn.Module) -> None:
@@ -45,6 +51,28 @@ def _setting_that_uses_the_base(config: Any) -> str | None:
     return f"{names[0]}={getattr(config, names[0])!r}" if names else None
 
 
+def check_adapter_settings(saved: dict[str, Any], config: Any, file: str) -> None:
+    """An adapter's effect depends on settings that its weights do not show, such as `lora_alpha`."""
+    from peft import PeftConfig
+
+    theirs, ours = _settings_with_effect(PeftConfig.from_peft_type(**saved)), _settings_with_effect(config)
+    if names := [name for name in ours if theirs.get(name) != ours[name]]:
+        shown = ["peft_type"] if "peft_type" in names else names
+        there, here = (", ".join(f"{name}={values.get(name)!r}" for name in shown) for values in (theirs, ours))
+        raise CheckpointError(
+            f"{file} has {there}, but the model's adapter has {here}, so it would compute something else. Build it "
+            "with the configuration that peft.PeftConfig.from_pretrained(folder) gives, and inference_mode=False."
+        )
+
+
+def _settings_with_effect(config: Any) -> dict[str, Any]:
+    settings = {name: value for name, value in config.to_dict().items() if not _WITHOUT_EFFECT.fullmatch(name)}
+    for name in ("init_lora_weights", "init_weights"):  # PiSSA and its kin also change the base's weights
+        start = getattr(config, name, True)
+        settings[name] = True if start in _SAFE_VALUES["init_lora_weights"] else start
+    return json.loads(json.dumps(settings, default=sorted))
+
+
 def check_prompt_is_not_computed(encoder: nn.Module) -> None:
     """Of a prompt encoder, peft saves only the output. That is a weight only if the encoder is a bare embedding."""
     if others := [name for name, _ in encoder.named_parameters() if name != "embedding.weight"]:
@@ -54,51 +82,12 @@ def check_prompt_is_not_computed(encoder: nn.Module) -> None:
         )
 
 
-def check_ties(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-    """Two weights that differ in the file cannot both be loaded into one tensor.
-
-    torch's `load_state_dict` keeps the last, and so loses the other. transformers' `from_pretrained` would untie them,
-    and published models such as Flan-T5 rely on that.
-    """
-    first_keys: dict[int, str] = {}
-    for key, tensor in live.items():
-        if key not in saved or not isinstance(tensor, Tensor):
-            continue
-        first = first_keys.setdefault(id(tensor), key)
-        if _differ(saved[first], saved[key]):
-            raise CheckpointError(
-                f"The model ties {key!r} to {first!r}, but they have different values in the file. Untie them before "
-                "loading and before set-up, as in `layer.weight = torch.nn.Parameter(layer.weight.clone())`, or leave "
-                "one of them out with load_raw's `rename`."
-            )
-
-
-def _differ(first: Any, second: Any) -> bool:
-    """Compares a few rows from the middle, so that no rank has to read both tensors."""
-    if first is second or not (_is_dense(first) and _is_dense(second)) or first.shape != second.shape:
-        return False
-    index: Any = ...
-    if first.shape.numel() > _COMPARED_ELEMENTS:
-        length, *row_shape = first.shape
-        count = math.ceil(_COMPARED_ELEMENTS / math.prod(row_shape))
-        start = (length - count) // 2
-        index = (slice(start, start + count), *(slice(0, size) for size in row_shape))
-    dtype = torch.complex128 if first.dtype.is_complex else torch.float64
-    return not torch.allclose(first[index].to(dtype), second[index].to(dtype), rtol=0, atol=0, equal_nan=True)
-
-
-def _is_dense(value: Any) -> bool:
-    if type(value) not in (Tensor, nn.Parameter):
-        return isinstance(value, LazyTensor)
-    return value.layout == torch.strided and not value.is_quantized and not value.is_meta
-
-
 def check_scales_are_used(
     saved: Mapping[Any, Any], live: Mapping[str, Any], unused: Collection[Any], module: nn.Module
 ) -> None:
     """Weights in float8 or int8 have the shapes of the original ones, so with `strict=False` they would be cast."""
     scales = [key for key in unused if "scale" in str(key).rpartition(".")[2]]
-    if not scales or _has_own_loading_code(module):  # which may dequantize them
+    if not scales or any(map(has_own_loading_code, module.modules())):  # which may dequantize them
         return
     for key, tensor in live.items():
         value: Any = saved.get(key)
@@ -111,6 +100,7 @@ def check_scales_are_used(
             )
 
 
-def _has_own_loading_code(module: nn.Module) -> bool:
-    codes = (code for inner in module.modules() for code in torch_private.loading_code(inner))
+def has_own_loading_code(module: nn.Module) -> bool:
+    """Whether this very module overrides or hooks its loading, with code that is neither torch's nor fabric's."""
+    codes = torch_private.loading_code(module)
     return not all(str(getattr(code, "__module__", "")).startswith(("torch.", "fabric.")) for code in codes)

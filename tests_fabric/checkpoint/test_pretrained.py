@@ -4,7 +4,10 @@ import functools
 import http.server
 import itertools
 import json
+import logging
 import os
+import re
+import resource
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +21,7 @@ from torch import nn
 from fabric import Fabric
 from fabric._checkpoint import safetensors_file
 from fabric._parallel import replay
+from fabric._parallel.placement import is_deferred
 from fabric.errors import (
     CheckpointError,
     CheckpointKeyError,
@@ -25,6 +29,7 @@ from fabric.errors import (
     ConfigError,
     DamagedCheckpointError,
 )
+from tests_fabric.helpers.constructors import values_of
 from tests_fabric.helpers.harness import (
     JOBS,
     TinyLM,
@@ -148,7 +153,7 @@ def test_a_model_that_is_loaded_before_set_up_can_be_changed_and_outlives_its_fi
     with fabric.init_module(empty_init=True):
         model, inside = TinyLM(), TinyLM()
         fabric.load_raw(folder, inside)
-    assert all(parameter.deferred.untyped_storage().nbytes() == 0 for parameter in inside.parameters())
+    assert all(parameter.record.memory is None for parameter in inside.parameters())
     fabric.load_raw(folder, model)
     fabric.barrier()
     for file in folder.iterdir() if fabric.is_global_zero else ():
@@ -184,12 +189,15 @@ def test_a_folder_at_a_url(protocol, kind, tmp_path):
     if protocol == "memory":
         fsspec.filesystem("memory").put(str(tmp_path / "model"), url := f"memory://{tmp_path.name}", recursive=True)
         model = loaded(Fabric(accelerator="cpu"), url, early=False)
-    else:  # this server knows no ranges, and shows a folder as a page
+    else:  # this server knows no ranges
         pytest.importorskip("aiohttp")
+        (index,) = (file.name for file in (tmp_path / "model").glob("*.index.json"))
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Quiet, directory=tmp_path)) as server:
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
             try:
-                model = loaded(Fabric(accelerator="cpu"), f"http://127.0.0.1:{server.server_port}/model", early=False)
+                model = loaded(
+                    Fabric(accelerator="cpu"), f"http://127.0.0.1:{server.server_port}/model/{index}", early=False
+                )
             finally:
                 server.shutdown()
     assert_same(weights(model), tiny_lm(1).state_dict())
@@ -203,6 +211,42 @@ def _rewritten(change):
     return lambda file: safetensors.save_file(change(safetensors.load(file.read_bytes())), file)
 
 
+def _pipe(file):
+    file.unlink()
+    os.mkfifo(file)
+
+
+def _listing(name):
+    return lambda file: file.write_text(json.dumps({"weight_map": {"embed.weight": name}}))
+
+
+def _with_header(header, length=None):
+    def damage(file):
+        file.write_bytes((length or len(header)).to_bytes(8, "little") + header)
+        os.truncate(file, 8 + (length or len(header)) + 8)
+
+    return damage
+
+
+def _offsets(*ranges):
+    entries = {str(key): {"dtype": "U8", "shape": [b - a], "data_offsets": [a, b]} for key, (a, b) in enumerate(ranges)}
+    return _with_header(json.dumps(entries).encode())
+
+
+@contextmanager
+def _little_memory():
+    """The oversized files are sparse, and must be refused unread."""
+    before, statm = resource.getrlimit(resource.RLIMIT_AS), Path("/proc/self/statm")
+    if statm.exists():
+        used = int(statm.read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.timeout(60)
 @pytest.mark.parametrize(
     ("name", "damage", "error", "text"),
     [
@@ -214,6 +258,16 @@ def _rewritten(change):
         (LAST, _rewritten(lambda state: dict(list(state.items())[1:])), CheckpointError, f"{LAST} lacks"),
         (LAST, _rewritten(lambda state: state | {"new": torch.ones(1)}), CheckpointKeyError, r"keys \['new'\]"),
         (LAST, _rewritten(lambda state: {key: state[key][1:] for key in state}), CheckpointError, "has shape"),
+        (LAST, _pipe, DamagedCheckpointError, f"{LAST}.*a pipe"),
+        (LAST, _offsets((0, 8), (4, 8)), DamagedCheckpointError, f"{LAST}.*'1' overlaps"),
+        (LAST, _offsets((0, 2), (4, 8)), DamagedCheckpointError, f"{LAST}.*'1' follows a gap"),
+        (LAST, _with_header(b"{", 3 * 2**30), DamagedCheckpointError, f"{LAST}.*the limit is 33,554,432"),
+        (LAST, _with_header(b'{"a":' * 10**5), DamagedCheckpointError, f"{LAST}.*cannot be understood"),
+        (INDEX, _pipe, DamagedCheckpointError, f"{INDEX}.*a pipe"),
+        (INDEX, _listing("../other.bin"), DamagedCheckpointError, "'../other.bin', which is outside its folder"),
+        (INDEX, _listing(__file__), DamagedCheckpointError, "which is outside its folder"),
+        (INDEX, lambda file: os.truncate(file, 3 * 2**30), DamagedCheckpointError, f"{INDEX}.*limit.*67,108,864"),
+        (INDEX, lambda file: file.write_text("[" * 10**5), DamagedCheckpointError, f"{INDEX}.*weight_map"),
         (INDEX, Path.unlink, CheckpointNotFoundError, f"nor {INDEX}"),
         (INDEX, lambda file: file.write_bytes(LFS), DamagedCheckpointError, f"{INDEX} is a Git LFS pointer"),
         (INDEX, lambda file: os.truncate(file, 30), DamagedCheckpointError, f"{INDEX}.*weight_map"),
@@ -221,9 +275,49 @@ def _rewritten(change):
 )
 def test_a_bad_file_is_named_and_nothing_is_changed(name, damage, error, text, folder):
     damage(folder / name)
-    with pytest.raises(error, match=text):
-        Fabric(accelerator="cpu").load_raw(folder, model := tiny_lm(2))
+    fabric, model = Fabric(accelerator="cpu"), tiny_lm(2)
+    with pytest.raises(error, match=text), _little_memory():
+        fabric.load_raw(folder, model)
     assert_same(weights(model), tiny_lm(2).state_dict())
+
+
+def test_the_links_of_the_hubs_cache_are_followed(folder, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for file in folder.iterdir():
+        (snapshot / file.name).symlink_to(f"../model/{file.name}")
+    Fabric(accelerator="cpu").load_raw(snapshot, model := tiny_lm(2))
+    assert_same(weights(model), tiny_lm(1).state_dict())
+
+
+def test_variants(folder):
+    fabric, model = Fabric(accelerator="cpu"), tiny_lm(4)
+    (folder / INDEX).rename(index := folder / "model.safetensors.index.fp16.json")
+    for path in (folder, index):  # a folder's only weights need not be named
+        fabric.load_raw(path, loaded := tiny_lm(4))
+        assert_same(weights(loaded), tiny_lm(1).state_dict())
+    safetensors.save_model(tiny_lm(2), folder / "model.ema.safetensors")
+    for variant in (None, "bf16"):
+        with pytest.raises(CheckpointNotFoundError, match=rf"variant={variant!r}. Its variants are \['ema', 'fp16'\]"):
+            fabric.load_raw(folder, model, variant=variant)
+    safetensors.save_model(tiny_lm(3), folder / "model.safetensors")
+    for variant, seed in (("fp16", 1), ("ema", 2), (None, 3)):
+        fabric.load_raw(folder, model, variant=variant)
+        assert_same(weights(model), tiny_lm(seed).state_dict())
+
+
+def test_the_usual_mistakes_are_told_a_way_that_works(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fabric, model = Fabric(accelerator="cpu"), tiny_lm(2)
+    with pytest.raises(CheckpointNotFoundError, match=r"snapshot_download\('openai-community/gpt2'\)"):
+        fabric.load_raw("openai-community/gpt2", model)
+    with pytest.raises(CheckpointError, match="load_raw"):
+        fabric.load(folder, {"model": model})
+    torch.save({"epoch": 1, "net": tiny_lm(1).state_dict()}, "nested.pt")
+    for strict in (True, False):
+        with pytest.raises(CheckpointKeyError, match=r"fabric.load\(path, \{'net': model\}\)"):
+            fabric.load_raw("nested.pt", model, strict)
+    fabric.load("nested.pt", {"net": model})
+    assert_same(weights(model), tiny_lm(1).state_dict())
 
 
 @on_ranks(["fsdp2"])
@@ -267,6 +361,28 @@ def test_prefixes_and_renaming(folder, tmp_path):
     for wrong in ({"a": "b"}, lambda key: True):
         with pytest.raises(ConfigError, match="rename"):
             fabric.load_raw(path, body, rename=wrong)
+
+
+@on_ranks(["single", "fsdp3"])
+def test_what_a_load_that_is_not_strict_leaves_out_is_returned_and_reported(fabric, tmp_path):
+    path = tmp_path / "headed.pt"
+    if fabric.is_global_zero:
+        state = {f"body.{key}": value for key, value in tiny_lm(1).state_dict().items() if "blocks.1." not in key}
+        torch.save(state | {"score.weight": torch.ones(5, 11), "score.bias": torch.ones(5), "old": torch.ones(1)}, path)
+    fabric.barrier()
+    for early in (True, False):
+        with fabric.init_module(empty_init=True):
+            model = Headed()
+        model = model if early else fabric.setup(model)
+        with mock.patch.object(logging.getLogger("fabric"), "info") as info:
+            result = fabric.load_raw(path, model, strict=False)
+        after = weights(fabric.setup(model) if early else model)
+        assert result.missing_keys == [key for key in after if key.startswith("body.blocks.1.")]
+        assert (result.unexpected_keys, result.mismatched_keys) == (["old"], ["score.weight", "score.bias"])
+        assert_same(after["body.head.weight"], tiny_lm(1).embed.weight)
+        assert 0 < after["score.weight"].abs().max() < 1
+        report = r"not in the file: body.blocks.1.\*\n  1 not in the model: old\n  2 of another shape: score.\*"
+        assert [bool(re.search(report, call.args[0])) for call in info.mock_calls] == [True] * fabric.is_global_zero
 
 
 @on_ranks(["fsdp3", "tp2x2-fsdp"])
@@ -322,8 +438,9 @@ def _check_real_models(fabric, root):
     for name, build in _real_models().items():
         with fabric.init_module(empty_init=True):
             model = _seeded(build)
-        assert all(parameter.is_meta for parameter in model.parameters())
-        assert_same(weights(fabric.setup(model)), _seeded(build).state_dict())
+        assert all(is_deferred(parameter) for parameter in model.parameters() if parameter.dim() > 1)
+        expected = values_of(model)
+        assert_same(weights(fabric.setup(model)), expected)
         for early in (True, False):
             assert_same(weights(loaded(fabric, root / name, early, build)), _seeded(build, 1).state_dict())
 
@@ -339,7 +456,8 @@ def _check_real_models(fabric, root):
         return _with_lora(llama(), modules_to_save=["post_attention_layernorm", "down_proj"])
 
     expected = _with_lora(_seeded(llama, 1), modules_to_save=["post_attention_layernorm", "down_proj"]).state_dict()
-    expected |= {key: value for key, value in _seeded(adapted).state_dict().items() if "lora_" in key}
+    with fabric.init_module(empty_init=True):
+        expected |= {key: value for key, value in values_of(_seeded(adapted)).items() if "lora_" in key}
     for early in (True, False):
         assert_same(weights(model := loaded(fabric, root / "llama", early, adapted)), expected)
     fabric.load_raw(root / "adapter", model)

@@ -138,3 +138,27 @@ def test_a_quantized_weight_is_not_loaded_without_its_scales(dtype, tmp_path):
     model.register_load_state_dict_pre_hook(dequantize)
     alone().load_raw(tmp_path / "weights.pt", model, strict=False)
     assert_same(model.weight, torch.full((2, 4), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("setting", "text"),
+    [
+        ({"lora_alpha": 32}, "lora_alpha=32.*lora_alpha=8"),
+        ({"use_rslora": True}, "use_rslora=True.*use_rslora=False"),
+        ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern="),
+        ({"init_lora_weights": "olora"}, "init_lora_weights='olora'.*init_lora_weights=True"),
+    ],
+)
+def test_an_adapter_with_other_settings_is_refused(setting, text, tmp_path):
+    peft.get_peft_model(tiny_llama(), lora(**setting)).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=f"adapter_config.json has {text}"):
+        alone().load_raw(tmp_path, peft.get_peft_model(tiny_llama(), lora()), strict=False)
+
+
+def test_settings_that_only_bear_on_training_may_differ(tmp_path):
+    saved = peft.get_peft_model(tiny_llama(), lora(lora_dropout=0.1, init_lora_weights=False))
+    saved.save_pretrained(tmp_path)
+    alone().load_raw(tmp_path, model := peft.get_peft_model(tiny_llama(), lora(target_modules=".*[qv]_proj")))
+    assert_same(logits(model), logits(saved))
+    with pytest.raises(CheckpointError, match="holds an adapter, and the model has none"):
+        alone().load_raw(tmp_path, tiny_llama())
