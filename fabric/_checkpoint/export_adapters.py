@@ -1,4 +1,4 @@
-"""The export of a peft model: its adapters alone, as `PeftModel.from_pretrained` reads them.
+"""The export of a model with adapters: those alone, as `PeftModel.from_pretrained` and diffusers' pipelines read them.
 
 Only peft knows which tensors make up an adapter, and under which names. Given a sharded state dict, it would gather
 them on every rank, outside fabric's checks, and fail on offloaded shards. So it is given the adapters' own small
@@ -7,6 +7,7 @@ tensors that it picks, such as a head that was trained in full, are gathered lat
 """
 
 import copy
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -14,16 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint.export_folder import ADAPTER_STEM
-from fabric._checkpoint.export_formats import Export, files_written_by
+from fabric._checkpoint.export_formats import Export, files_written_by, is_diffusers_model
+from fabric._checkpoint.plain_copy import plain_copy
+from fabric._checkpoint.pretrained import ADAPTER_STEM
 from fabric._checkpoint.trained import trained_by
 from fabric._core import shards
 from fabric._core.optional import is_instance
 from fabric._core.torch_private import without_wrapper_names
-from fabric._parallel.unwrap import plain_class
 from fabric.errors import UsageError
-
-_PREFIX = "base_model.model."
 
 
 def has_adapters(module: nn.Module) -> bool:
@@ -34,9 +33,9 @@ def has_adapters(module: nn.Module) -> bool:
     return hasattr(module, "peft_config") and any(layers)
 
 
-def computes_prompts(module: Any) -> bool:
-    """Whether an adapter is exported by running its prompt encoder, which needs that module's weights gathered."""
-    return any(config.is_prompt_learning for config in module.peft_config.values())
+def prefix_in_file(module: nn.Module) -> str:
+    """What a model's keys lack of those in an adapter's file, which are always a `PeftModel`'s."""
+    return "" if _is_peft_model(module) else "base_model.model."
 
 
 def with_adapters_gathered(module: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -49,43 +48,88 @@ def with_adapters_gathered(module: Any, weights: dict[str, Tensor]) -> dict[str,
     return {name: gathered(name, tensor) for name, tensor in weights.items()}
 
 
-def adapter_exports(module: Any, weights: dict[str, Tensor]) -> list[Export]:
-    """An export for each adapter. As in peft, all but the one named "default" have a subfolder."""
+def trained_in_base(module: Any, weights: dict[str, Tensor], optimizers: Collection[Optimizer]) -> list[str]:
+    """The keys of the base that training changes: parameters that were unfrozen by hand, and running statistics."""
+    trained = trained_by(optimizers).intersection(module.parameters())
+    if not trained:  # its optimizer was not set up, or is gone
+        trained = {parameter for parameter in module.parameters() if parameter.requires_grad}
+    names = [name for name, parameter in module.named_parameters(remove_duplicate=False) if parameter in trained]
+    for path, layer in module.named_modules():
+        if getattr(layer, "track_running_stats", False) is True:
+            names += [name for name, _ in layer.named_buffers(path, recurse=False)]
+    keys = map(without_wrapper_names, names)
+    return [key for key in keys if key in weights and not _names_an_adapter(module, key)]
+
+
+def adapter_exports(module: Any, weights: dict[str, Tensor], trained: list[str]) -> list[Export]:
+    """An export for each adapter. As in peft, all but the one named "default" have a subfolder.
+
+    peft would leave out the base's `trained` keys, but it loads them from an adapter's file, as it does biases.
+    """
     from peft import get_peft_model_state_dict
 
     if is_instance(module, "peft", "PeftMixedModel"):
-        raise UsageError("peft has no format for a PeftMixedModel. Use fabric.save(), or export each adapter's model.")
+        raise UsageError("peft has no format for a PeftMixedModel. Export a model with each of its adapters.")
     shown, behind = dict(weights), {}
     for name, tensor in weights.items():
         if shards.is_sharded(tensor):
             shown[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             behind[shown[name]] = tensor
-    prefix = "" if _is_peft_model(module) else _PREFIX
-    exports = []
-    for adapter in module.peft_config:
-        chosen = get_peft_model_state_dict(module, state_dict=dict(shown), adapter_name=adapter)
-        tensors = {prefix + name: behind.get(tensor, tensor) for name, tensor in chosen.items()}
+    plain, exports = plain_copy(module, shown), []
+    for adapter, config in module.peft_config.items():
+        with torch.no_grad():  # a prompt's encoder is run
+            chosen = get_peft_model_state_dict(plain, state_dict=dict(shown), adapter_name=adapter)
+        if not chosen:
+            raise UsageError(
+                f"peft finds no weights of the adapter {adapter!r}. If it was deleted or merged, unload it."
+            )
+        tensors = {name: behind.get(tensor, tensor) for name, tensor in chosen.items()}
         if unknown := [name for name, tensor in tensors.items() if tensor.is_meta]:
             raise UsageError(
                 f"peft computes {unknown[0]!r} from sharded weights of the base model. Get them with "
                 "fabric.full_state_dict(model), and pass that to the model's own save_pretrained() on rank 0."
             )
-        subfolder = None if adapter == "default" else adapter
-        exports.append(Export(ADAPTER_STEM, tensors, _configuration(module, adapter), subfolder))
+        tensors |= {key: weights[key] for key in trained}
+        config, subfolder = _config_to_save(config, plain), "" if adapter == "default" else adapter
+        named = {prefix_in_file(module) + name: tensor for name, tensor in tensors.items()}
+        exports.append(
+            Export.of(ADAPTER_STEM, named, _configuration(config, plain), subfolder=subfolder, has_index=False)
+        )
+        if is_diffusers_model(module) and config.peft_type in ("LORA", "LOKR"):
+            exports.append(_diffusers_export(plain, tensors, config, subfolder))
     return exports
 
 
-def trained_base_weights(
-    module: Any, weights: dict[str, Tensor], exports: list[Export], optimizers: Collection[Optimizer]
-) -> list[str]:
-    """The names of base weights that were unfrozen by hand, which peft does not count as part of any adapter."""
-    trained = trained_by(optimizers).intersection(module.parameters())
-    if not trained:  # its optimizer was not set up, or is gone
-        trained = {parameter for parameter in module.parameters() if parameter.requires_grad}
-    exported = {id(tensor) for export in exports for tensor in export.tensors.values()}
-    names = [without_wrapper_names(name) for name, parameter in module.named_parameters() if parameter in trained]
-    in_base = [name for name in names if name in weights and not _names_an_adapter(module, name)]
-    return [name for name in in_base if id(weights[name]) not in exported]
+def _diffusers_export(plain: Any, tensors: dict[str, Tensor], config: Any, subfolder: str) -> Export:
+    """The file of a pipeline's `save_lora_weights`. Its keys and settings begin with the pipeline's component."""
+    component = "unet" if "UNet" in "".join(kind.__name__ for kind in type(plain).__mro__) else "transformer"
+    settings = {f"{component}.{name}": value for name, value in config.to_dict().items()}
+    named = {f"{component}.{name}": tensor for name, tensor in tensors.items()}
+    metadata = {"lora_adapter_metadata": json.dumps(settings, default=sorted)}
+    return Export.of("pytorch_lora_weights", named, {}, subfolder=subfolder, has_index=False, metadata=metadata)
+
+
+def _config_to_save(config: Any, plain: Any) -> Any:
+    config = copy.deepcopy(config)
+    config.base_model_name_or_path = (
+        config.base_model_name_or_path or getattr(_base(plain), "name_or_path", None) or None
+    )
+    if isinstance(getattr(config, "target_modules", None), set):  # "all-linear" is expanded to the layers' full names
+        config.target_modules = sorted(map(without_wrapper_names, config.target_modules))
+    return config
+
+
+def _configuration(config: Any, plain: Any) -> dict[str, bytes]:
+    config, auto_mapping = copy.copy(config), None
+    config.inference_mode = True
+    if config.task_type is None:  # `AutoPeftModel` then needs to be told the base's class
+        kind = type(_base(plain))
+        auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    return files_written_by(lambda folder: config.save_pretrained(folder, auto_mapping_dict=auto_mapping))
+
+
+def _base(module: Any) -> nn.Module:
+    return module.get_base_model() if _is_peft_model(module) else module
 
 
 def _is_peft_model(module: nn.Module) -> bool:
@@ -94,15 +138,3 @@ def _is_peft_model(module: nn.Module) -> bool:
 
 def _names_an_adapter(module: Any, key: str) -> bool:
     return not module.peft_config.keys().isdisjoint(key.split("."))
-
-
-def _configuration(module: Any, adapter: str) -> dict[str, bytes]:
-    config = copy.deepcopy(module.peft_config[adapter])
-    base = module.get_base_model() if _is_peft_model(module) else module
-    config.inference_mode = True
-    config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
-    auto_mapping = None
-    if config.task_type is None:  # `AutoPeftModel` then needs to be told the base's class
-        kind = plain_class(base)
-        auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    return files_written_by(lambda folder: config.save_pretrained(folder, auto_mapping_dict=auto_mapping))

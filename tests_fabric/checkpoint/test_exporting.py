@@ -1,11 +1,13 @@
-"""save_pretrained and full_state_dict for models of the user's own. test_hugging_face.py has the libraries' models."""
+"""save_pretrained and full_state_dict for models of the user's own. The libraries' have a file of their own."""
 
 import dataclasses
 import errno
 import json
 import os
+import shutil
 import weakref
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -15,7 +17,15 @@ from torch import nn
 
 from fabric._checkpoint import exporting, safetensors_writer
 from fabric._parallel.unwrap import reduce_as_plain_module
-from fabric.errors import CheckpointError, CheckpointIOError, ConfigError, MismatchError, OutOfStepError, UsageError
+from fabric.errors import (
+    CheckpointError,
+    CheckpointIOError,
+    ConfigError,
+    DamagedCheckpointError,
+    MismatchError,
+    OutOfStepError,
+    UsageError,
+)
 from fabric.strategies import FSDPStrategy
 from tests_fabric.helpers.checkpoints import alone, new_state, train, tree_of
 from tests_fabric.helpers.costs import device_memory
@@ -163,29 +173,55 @@ def _versioned(seed):
     return model
 
 
+@pytest.mark.parametrize("same_configuration", [True, False])
 @pytest.mark.parametrize(("old_size", "new_size"), [(1000, 1000), ("1GB", 1000), (1000, "1GB"), ("1GB", "1GB")])
-def test_at_no_moment_do_old_and_new_files_load_together(old_size, new_size, tmp_path):
-    """Looks at the folder as a kill before each deletion and each rename would leave it."""
-    alone().save_pretrained(tmp_path, _versioned(1), max_shard_size=old_size)
-    seen = []
+def test_a_kill_leaves_the_old_export_or_the_new_one(old_size, new_size, same_configuration, tmp_path):
+    """Copies the folder as a kill before each deletion and each rename would leave it."""
+    fabric, folder, kills = alone(), tmp_path / "export", []
+    fabric.save_pretrained(folder, _versioned(1), max_shard_size=old_size)
+    new = _versioned(2)
+    new.config = {"seed": 1 if same_configuration else 2}
 
-    def look():
-        found = {}
-        for file in tmp_path.glob("*.safetensors"):
-            found |= safetensors.load(file.read_bytes())
-        seed = json.loads((tmp_path / "config.json").read_text())["seed"]
-        assert_same(found, {name: weights(tiny_lm(seed))[name] for name in found})
-        loads = (tmp_path / INDEX).exists() or (tmp_path / "model.safetensors").exists()
-        assert not loads or found.keys() == weights(tiny_lm()).keys()
-        seen.append(seed if loads else None)
+    def after_a_copy(function):
+        return lambda *args: (kills.append(shutil.copytree(folder, tmp_path / str(len(kills)))), function(*args))
 
-    def after_looking(function):
-        return lambda *args: (look(), function(*args))
+    with mock.patch.multiple(os, replace=after_a_copy(os.replace), remove=after_a_copy(os.remove)):
+        fabric.save_pretrained(folder, new, max_shard_size=new_size)
+    seeds, without_entry = [], 0
+    for killed in (*kills, folder):
+        without_entry += not {INDEX, "model.safetensors"} & set(tree_of(killed))
+        again = shutil.copytree(killed, tmp_path / f"{killed.name}-again")
+        fabric.save_pretrained(again, _versioned(3))
+        assert tree_of(again) == ["config.json", "model.safetensors", INDEX]
+        fabric.load_raw(killed, model := tiny_lm(4))
+        seeds.append(2 if torch.equal(model.embed.weight, new.embed.weight) else 1)
+        assert_same(weights(model), weights(tiny_lm(seeds[-1])))
+        assert json.loads((killed / "config.json").read_text()) == (new.config if seeds[-1] == 2 else {"seed": 1})
+    assert seeds == sorted(seeds) and set(seeds) == {1, 2}
+    assert bool(without_entry) == (not same_configuration or old_size == new_size == 1000)
 
-    with mock.patch.multiple(os, replace=after_looking(os.replace), remove=after_looking(os.remove)):
-        alone().save_pretrained(tmp_path, _versioned(2), max_shard_size=new_size)
-    look()
-    assert list(dict.fromkeys(seen)) == [1, None, 2]
+
+def test_new_files_get_the_modes_of_the_old_ones(tmp_path):
+    alone().save_pretrained(tmp_path, _versioned(1))
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    alone().save_pretrained(tmp_path, _versioned(2), max_shard_size=1000)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_a_changed_byte_is_found_before_anything_is_loaded(protocol, tmp_path):
+    fabric, url, files = alone(), f"{protocol}://{tmp_path}", fsspec.filesystem(protocol)
+    fabric.save_pretrained(url, tiny_lm(1), max_shard_size=1000)
+    file = f"{tmp_path}/model-00002-of-00005.safetensors"
+    data, model = files.cat_file(file), tiny_lm(2)
+    for changed in (data.replace(b'"F32"', b'"I32"', 1), data[:-1] + bytes([data[-1] ^ 1])):
+        files.pipe_file(file, changed)
+        with pytest.raises(DamagedCheckpointError, match="00002-of-00005.safetensors is damaged: the checksum"):
+            fabric.load_raw(url, model)
+    assert_same(weights(model), weights(tiny_lm(2)))
+    fabric.load_raw(url, model, verify=False)
+    assert_same(model.embed.weight, tiny_lm(1).embed.weight)
 
 
 @on_ranks(["ddp2", "fsdp3"])
@@ -193,19 +229,23 @@ def test_a_failed_export_raises_on_every_rank_and_leaves_the_old_one(fabric, tmp
     fabric.save_pretrained(tmp_path / "old", _versioned(1), max_shard_size=1000)
     before, model = tree_of(tmp_path), fabric.setup(_versioned(2))
     for folder in ("old", "new"):
-        disk_fills = [*[None] * 4, OSError(errno.ENOSPC, "No space left on device")]
+        disk_fills = [*[0] * 4, OSError(errno.ENOSPC, "No space left on device")]
         with (
-            mock.patch.object(safetensors_writer, "write_values", side_effect=disk_fills),
+            mock.patch.object(safetensors_writer, "_append", side_effect=disk_fills),
             pytest.raises(CheckpointIOError, match=f"{folder} could not be saved.*No space"),
         ):
             fabric.save_pretrained(tmp_path / folder, model, max_shard_size=1000)
-    with torch.no_grad():
-        model.blocks[1].up.weight.mul_(1e7)
-    with pytest.raises(CheckpointError, match="'blocks.1.up.weight' has values that are too large for float16"):
-        fabric.save_pretrained(tmp_path / "old", model, dtype=torch.float16)
     with pytest.raises(MismatchError, match="with the same arguments"):
         fabric.save_pretrained(tmp_path / "old", model, max_shard_size=1000 * (1 + fabric.global_rank))
     assert tree_of(tmp_path) == before
+    fabric.barrier()
+
+    with torch.no_grad():
+        model.blocks[1].up.weight.mul_(1e7)
+    with pytest.raises(CheckpointError, match="(?s)'blocks.1.up.weight' has .* too large for float16.*old.refused"):
+        fabric.save_pretrained(tmp_path / "old", model, dtype=torch.float16)
+    assert_same(fabric.load(tmp_path / "old.refused")["model"], weights(model))
+    assert [name for name in tree_of(tmp_path) if not name.startswith("old.refused")] == before
     assert json.loads((tmp_path / "old/config.json").read_text()) == {"seed": 1}
     assert_same(exported(tmp_path / "old"), weights(tiny_lm(1)))
 
@@ -226,7 +266,6 @@ class WithExtraState(nn.Linear):
         ({"model": "export"}, ConfigError, r"save_pretrained\(folder, model\) takes a torch.nn.Module"),
         ({"folder": __file__}, CheckpointError, "is a file, but save_pretrained writes a folder"),
         ({"model": nn.Linear(2, 2, device="meta")}, UsageError, "on the meta device"),
-        ({"model": WithExtraState(2, 2)}, UsageError, "'_extra_state' is a str, which a safetensors file cannot hold"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(arguments, error, match, tmp_path):
@@ -235,7 +274,47 @@ def test_what_cannot_be_exported_is_refused(arguments, error, match, tmp_path):
     assert tree_of(tmp_path) == []
 
 
+def test_what_safetensors_cannot_hold_is_kept_as_a_checkpoint(tmp_path):
+    with pytest.raises(UsageError, match="(?s)'_extra_state' is a str, which a safetensors file cannot.*a.refused"):
+        alone().save_pretrained(tmp_path / "a", model := WithExtraState(2, 2))
+    assert tree_of(tmp_path) == ["a.refused"]
+    assert_same(alone().load(tmp_path / "a.refused")["model"]["weight"], model.weight)
+
+
 # The model's own method
+
+
+class TwoParts(nn.Sequential):
+    """As a SentenceTransformer, it has a layout of its own, with a subfolder for each part."""
+
+    def save_pretrained(self, folder):
+        for name, part in self.named_children():
+            os.mkdir(f"{folder}/{name}")
+            Path(folder, name, "config.json").write_text(json.dumps({"kind": type(part).__name__}))
+            if state := part.state_dict():
+                safetensors.save_file(state, f"{folder}/{name}/part.safetensors", {"note": name})
+
+
+@on_ranks(["single", "fsdp3"])
+def test_a_model_with_a_format_of_its_own_writes_it_from_unsharded_weights(fabric, tmp_path):
+    model = fabric.setup(TwoParts(torch.compile(nn.Linear(4, 5), backend="eager"), nn.Tanh()))
+    fabric.save_pretrained(tmp_path, model, dtype=torch.bfloat16, max_shard_size=1)
+    assert tree_of(tmp_path) == ["0", "0/config.json", "0/part.safetensors", "1", "1/config.json"]
+    assert json.loads((tmp_path / "0/config.json").read_text()) == {"kind": "Linear"}
+    expected = {name.rpartition(".")[2]: value.bfloat16() for name, value in weights(model).items()}
+    assert_same(safetensors.load_file(tmp_path / "0/part.safetensors"), expected)
+    assert b'"note":"0"' in (tmp_path / "0/part.safetensors").read_bytes()
+
+
+@on_ranks(["ddp2"])
+def test_a_failure_of_that_method_keeps_the_weights(fabric, tmp_path):
+    model = fabric.setup(TwoParts(nn.Linear(4, 5)))
+    with (
+        mock.patch.object(TwoParts, "save_pretrained", side_effect=ZeroDivisionError("no tokenizer")),
+        pytest.raises(CheckpointError, match="(?s)no tokenizer.*a.refused"),
+    ):
+        fabric.save_pretrained(tmp_path / "a", model)
+    assert_same(fabric.load(tmp_path / "a.refused")["model"], weights(model))
 
 
 class Exportable(nn.Linear):

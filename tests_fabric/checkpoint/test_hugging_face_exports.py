@@ -5,14 +5,16 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
-from fabric.errors import OutOfStepError, UsageError
+from fabric.errors import CheckpointError, OutOfStepError, UsageError
 from fabric.strategies import FSDPStrategy
 from tests_fabric.helpers.checkpoints import alone, tree_of
 from tests_fabric.helpers.harness import Job, assert_same, on_ranks, seeded, weights
 from tests_fabric.helpers.hugging_face import Auto, logits, lora, peft, tiny_llama, transformers
 
 safetensors = pytest.importorskip("safetensors.torch")
+Mixtral, ViT = transformers.MixtralForCausalLM, transformers.ViTModel
 pytestmark = pytest.mark.cpu_only("each rank would spend seconds on imports; test_finetuning.py covers devices")
 
 
@@ -45,12 +47,90 @@ def test_weights_that_the_configuration_does_not_tie_are_kept_under_both_names(t
     assert_same(logits(from_pretrained(tmp_path)), logits(model))
 
 
-def test_experts_that_transformers_fuses_when_it_loads_them(tmp_path):
-    sizes = {"vocab_size": 23, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2)
-    model = Auto.from_config(config)
-    alone().save_pretrained(tmp_path, model)
-    assert_same(weights(from_pretrained(tmp_path)), weights(model))
+def _renamed_and_fused():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    with seeded(0):
+        mixtral = transformers.MixtralConfig(**sizes, vocab_size=23, num_key_value_heads=2, num_local_experts=3)
+        return [Mixtral(mixtral), ViT(transformers.ViTConfig(**sizes, image_size=4, patch_size=2))]
+
+
+@on_ranks(["single", "fsdp3"])
+def test_renamed_and_fused_weights_get_their_published_names(fabric, tmp_path):
+    for model, expected in zip(_renamed_and_fused(), _renamed_and_fused(), strict=True):
+        ours, theirs = tmp_path / "ours", tmp_path / str(fabric.global_rank)
+        fabric.save_pretrained(ours, fabric.setup(model), max_shard_size=1500)  # which divides a layer's experts
+        expected.save_pretrained(theirs, max_shard_size="1GB")
+        if fabric.is_global_zero:
+            files = [safetensors.load_file(file) for file in ours.glob("*.safetensors")]
+            found = {name: tensor for file in files for name, tensor in file.items()}
+            assert_same(found, safetensors.load_file(theirs / "model.safetensors"))
+            assert found.keys() != expected.state_dict().keys()
+        assert_same(weights(from_pretrained(ours, type(expected))), weights(expected))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "lm_head", nn.Linear(16, 5, bias=False)),
+        lambda model: setattr(model, "value_head", nn.Linear(16, 1)),
+        lambda model: model.model.layers.pop(1),
+    ],
+)
+def test_a_model_that_its_configuration_does_not_describe_is_kept_and_refused(change, tmp_path):
+    alone().save_pretrained(tmp_path / "a", model := _base())
+    change(model)
+    with pytest.raises(UsageError, match="(?s)from_pretrained would not give this model back.*a.refused"):
+        alone().save_pretrained(tmp_path / "a", model)
+    assert_same(alone().load(tmp_path / "a.refused")["model"], weights(model))
+    assert_same(weights(from_pretrained(tmp_path / "a")), weights(_base()))
+
+
+def test_a_head_for_other_labels_needs_no_rename(tmp_path):
+    def classifier(labels):
+        return transformers.LlamaForSequenceClassification(tiny_llama(num_labels=labels).config)
+
+    (saved := classifier(2)).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"'score.weight' has shape \[2, 16\] there.*strict=False"):
+        alone().load_raw(tmp_path, model := classifier(5))
+    assert alone().load_raw(tmp_path, model, strict=False) == ([], [], ["score.weight"])
+    assert_same(weights(model.model), weights(saved.model))
+
+
+def test_a_wrapper_does_not_pose_as_the_model_inside_it(tmp_path):
+    wrapper = nn.Sequential(tiny_llama(1))
+    wrapper.config = wrapper[0].config
+    alone().save_pretrained(tmp_path / "wrapper", wrapper)
+    assert "config.json" not in tree_of(tmp_path / "wrapper")
+    alone().load_raw(tmp_path / "wrapper", loaded := nn.Sequential(tiny_llama(2)))
+    assert_same(weights(loaded), weights(wrapper))
+
+    tiny_llama().save_pretrained(tmp_path / "inner")
+    with pytest.raises(UsageError, match="LlamaForCausalLM is only a part of this model"):
+        alone().save_pretrained(tmp_path / "inner", wrapper)
+    assert_same(weights(from_pretrained(tmp_path / "inner")), weights(tiny_llama()))
+
+
+def test_generation_settings_come_with_the_weights_and_go_to_the_export(tmp_path):
+    chat = tiny_llama()
+    chat.generation_config = transformers.GenerationConfig(eos_token_id=[2, 7], max_new_tokens=9)
+    chat.save_pretrained(tmp_path / "chat")
+    file = tmp_path / "chat/generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"top_k": 7}))  # without sampling, as many have it
+    alone().load_raw(tmp_path / "chat", model := tiny_llama(1))
+    alone().save_pretrained(tmp_path / "copy", model)
+    assert from_pretrained(tmp_path / "copy").generation_config == from_pretrained(tmp_path / "chat").generation_config
+
+    chat.save_pretrained(tmp_path / "chat")
+    fabric, model = alone(), tiny_llama(1)
+    model.generation_config.max_new_tokens = 5
+    fabric.load_raw(tmp_path / "chat", adapted := fabric.setup(peft.get_peft_model(model, lora())))
+    fabric.save_pretrained(tmp_path / "tuned", adapted.module.merge_and_unload())
+    settings = from_pretrained(tmp_path / "tuned").generation_config
+    assert (settings.eos_token_id, settings.max_new_tokens) == ([2, 7], 5)
+
+    model.generation_config.num_return_sequences = 3  # which transformers refuses to save without sampling
+    with pytest.raises(CheckpointError, match="(?s)num_return_sequences.*tuned.refused"):
+        fabric.save_pretrained(tmp_path / "tuned", model)
 
 
 ADAPTERS = {
@@ -105,27 +185,61 @@ def test_several_adapters_with_offloaded_shards(tmp_path):
 
 
 def test_an_adapter_that_transformers_has_added(tmp_path):
-    model = _base()
+    model, loaded = _base(), _base()
     model.add_adapter(lora(init_lora_weights=False))
+    nn.init.constant_(model.model.norm.weight.requires_grad_(True), 2.0)
     alone().save_pretrained(tmp_path, model)
     assert_same(logits(peft.PeftModel.from_pretrained(_base(), tmp_path)), logits(model))
+    loaded.load_adapter(str(tmp_path))
+    assert_same(logits(loaded), logits(model))
+    loaded = _base()
+    loaded.add_adapter(lora())
+    alone().load_raw(tmp_path, loaded)
+    assert_same(logits(loaded), logits(model))
 
 
 @on_ranks(["single", "fsdp2"])
-def test_a_base_weight_that_was_trained_is_kept_and_the_export_refused(fabric, tmp_path):
-    model = _trained(lora())
-    norm = model.get_base_model().model.norm.requires_grad_(True)
-    torch.nn.init.constant_(norm.weight, 2.0)
-    expected, model = logits(model), fabric.setup(model)
-    adapters = [parameter for name, parameter in model.named_parameters() if "lora_" in name]
-    optimizer = fabric.setup_optimizers(torch.optim.SGD(adapters))
-    fabric.save_pretrained(tmp_path / "untrained", model)  # it requires grad, but nothing steps it
-    optimizer.add_param_group({"params": list(norm.parameters())})
-    with pytest.raises(UsageError, match="lacks 1 trained parameter.*model.norm.weight"):
-        fabric.save_pretrained(tmp_path, model)
-    loaded = peft.PeftModel.from_pretrained(_base(), tmp_path)
-    fabric.load_raw(tmp_path / "trained_base_weights", loaded, strict=False)
-    assert_same(logits(loaded), expected)
+def test_the_adapter_of_compiled_and_checkpointed_blocks(fabric, tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def wrapped(model):
+        blocks = model.get_base_model().model.layers
+        blocks[0], blocks[1] = torch.compile(blocks[0], backend="eager"), checkpoint_wrapper(blocks[1])
+        return fabric.setup(model)
+
+    config = partial(lora, modules_to_save=["input_layernorm"])
+    fabric.save_pretrained(tmp_path, wrapped(_trained(config())))
+    assert_same(logits(peft.PeftModel.from_pretrained(_base(), tmp_path)), logits(_trained(config())))
+    fabric.load_raw(tmp_path, loaded := wrapped(peft.get_peft_model(_base(), config())))
+    assert_same(fabric.broadcast(fabric.full_state_dict(loaded)), weights(_trained(config())))
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+@on_ranks(["single", "fsdp2"])
+def test_a_base_weight_that_was_trained_is_part_of_the_adapters_file(fabric, tmp_path):
+    for name in ("lora", "prompt"):
+        model = _trained(ADAPTERS[name]())
+        norm = model.get_base_model().model.norm.requires_grad_(True)
+        nn.init.constant_(norm.weight, 2.0)
+        expected, model = logits(model), fabric.setup(model)
+        adapters = [parameter for key, parameter in model.named_parameters() if "default" in key]
+        optimizer = fabric.setup_optimizers(torch.optim.SGD(adapters))
+        fabric.save_pretrained(tmp_path / "untrained", model)  # it requires grad, but nothing steps it
+        assert not any("norm" in key for key in safetensors.load_file(tmp_path / "untrained/adapter_model.safetensors"))
+        optimizer.add_param_group({"params": list(norm.parameters())})
+        fabric.save_pretrained(tmp_path / name, model)
+        assert_same(logits(peft.PeftModel.from_pretrained(_base(), tmp_path / name)), expected)
+
+
+def test_an_adapter_brings_the_running_statistics_of_its_base(tmp_path):
+    def base():
+        with seeded(0):
+            return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+    model, inputs = peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules=["0"])), torch.randn(8, 4)
+    model(inputs + 5)
+    alone().save_pretrained(tmp_path, model)
+    assert_same(peft.PeftModel.from_pretrained(base(), tmp_path).eval()(inputs), model.eval()(inputs))
 
 
 def test_an_old_adapter_is_not_applied_to_the_merged_model(tmp_path, caplog):
@@ -183,17 +297,48 @@ def test_a_model_of_a_diffusers_pipeline(tmp_path):
     Job(FSDPStrategy, 2).run(_pipeline, tmp_path)
 
 
+def _diffusers_lora(fabric, folder):
+    import diffusers
+
+    def build():
+        blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+        sizes = {"block_out_channels": [8], "norm_num_groups": 4, "cross_attention_dim": 8, "attention_head_dim": 2}
+        with seeded(0):
+            return diffusers.UNet2DConditionModel(sample_size=8, layers_per_block=1, **blocks, **sizes)
+
+    unet, config = build(), peft.LoraConfig(r=2, lora_alpha=8, target_modules=["to_q", "to_v"], init_lora_weights=False)
+    with seeded(1):
+        unet.add_adapter(config)
+        inputs = torch.randn(1, 4, 8, 8), 5, torch.randn(1, 2, 8)
+    expected = unet(*inputs).sample
+    fabric.save_pretrained(folder, fabric.setup(unet))
+    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "safety_checker", "feature_extractor"])
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipeline = diffusers.StableDiffusionPipeline(
+        unet=build(), scheduler=scheduler, requires_safety_checker=False, **absent
+    )
+    pipeline.load_lora_weights(folder)
+    assert_same(pipeline.unet(*inputs).sample, expected)
+    assert_same(peft.PeftModel.from_pretrained(build(), folder)(*inputs).sample, expected)
+
+
+@pytest.mark.slow
+def test_a_diffusers_pipeline_loads_a_lora_with_its_alpha(tmp_path):
+    assert pytest.importorskip("diffusers").StableDiffusionPipeline  # imported before the ranks are forked
+    Job(FSDPStrategy, 2).run(_diffusers_lora, tmp_path)
+
+
 @pytest.mark.slow
 def test_quantized_weights_that_from_pretrained_could_not_load_are_refused(tmp_path):
     bitsandbytes, quantization = pytest.importorskip("bitsandbytes"), pytest.importorskip("torchao.quantization")
-    model = tiny_llama()
+    model, folder = tiny_llama(), tmp_path / "a"
     model.model.layers[0].mlp.up_proj = bitsandbytes.nn.Linear4bit(16, 20, bias=False).to("cpu")
     with pytest.raises(UsageError, match="up_proj.weight' is quantized, but the model's configuration does not say"):
-        alone().save_pretrained(tmp_path, model)
+        alone().save_pretrained(folder, model)
     with pytest.raises(ValueError, match="would round the scales"):
-        alone().save_pretrained(tmp_path, model.model.layers[0].mlp.up_proj, dtype=torch.bfloat16)
+        alone().save_pretrained(folder, model.model.layers[0].mlp.up_proj, dtype=torch.bfloat16)
     model = tiny_llama()
     quantization.quantize_(model.model.layers, quantization.Int8WeightOnlyConfig())
     with pytest.raises(UsageError, match="q_proj.weight' is a .*Tensor, which a safetensors file cannot hold"):
-        alone().save_pretrained(tmp_path, model)
-    assert tree_of(tmp_path) == []
+        alone().save_pretrained(folder, model)
+    assert tree_of(tmp_path) == ["a.refused"]
