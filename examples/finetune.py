@@ -24,7 +24,7 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from fabric import Fabric
 from fabric.plugins import BitsandbytesPrecision
@@ -81,8 +81,6 @@ def pretrained(fabric: Fabric, args: argparse.Namespace, folder: Path) -> nn.Mod
     with fabric.init_module(empty_init=True):
         config = AutoConfig.from_pretrained(args.model)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.get_default_dtype())  # not that of the files
-    if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
     fabric.load_raw(folder, model)  # before set-up, which then has nothing of the base to initialise
     if args.lora:
         from peft import LoraConfig, get_peft_model

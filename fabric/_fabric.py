@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,9 @@ from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
 from fabric.loggers import LogQueue
 from fabric.strategies import COPY_FABRICS, Strategy
+
+if TYPE_CHECKING:
+    from fabric._checkpoint.raw_loading import LoadResult
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -921,18 +924,23 @@ class Fabric:
         strict: bool = True,
         *,
         rename: Callable[[str], str | None] | None = None,
+        variant: str | None = None,
         weights_only: bool | None = True,
         verify: bool = True,
-    ) -> None:
+    ) -> "LoadResult":
         """Load a bare state dict into a module or an optimizer, before or after set-up.
 
         Args:
             path: A file of `torch.save`, a `.safetensors` file, or a Hugging Face folder or its index. May be a URL.
             obj: The module or optimizer. Tied weights, a base model's prefix and peft's adapters are understood.
-            strict: Whether a missing or an unexpected key is an error.
+            strict: Whether a key that is missing, unexpected or of another shape is an error.
             rename: Gives the model's key for each key of the file, or None to leave that entry out.
+            variant: Which of a folder's weights to load, such as `"fp16"` for `model.fp16.safetensors`.
             weights_only: As for `load`.
             verify: As for `load`.
+
+        Returns:
+            What was not loaded, as the named tuple `(missing_keys, unexpected_keys, mismatched_keys)`.
 
         Example:
             ```python
@@ -940,7 +948,9 @@ class Fabric:
             fabric.load_raw("pretrained.pt", model)
             ```
         """
-        self._checkpointer.load_raw(path, obj, strict, rename, weights_only is not False, verify)
+        from fabric._checkpoint.raw_loading import load_raw
+
+        return load_raw(self._checkpointer, path, obj, strict, rename, variant, weights_only is not False, verify)
 
     def resume(
         self,
@@ -967,7 +977,8 @@ class Fabric:
         """Export a model as a Hugging Face folder: safetensors files, their index and the model's configuration.
 
         All ranks must call this. Rank 0 writes, one tensor at a time. Of a peft model, it writes the adapter alone.
-        The folder's earlier weights are replaced, and its other files are kept.
+        The folder's earlier weights are replaced, and its other files are kept. A model that its library would not load
+        as the same model is refused, and saved as the checkpoint `FOLDER.refused`.
 
         Args:
             folder: A path or an fsspec URL.
@@ -980,7 +991,9 @@ class Fabric:
             fabric.save_pretrained("export", model, dtype=torch.bfloat16)
             ```
         """
-        self._checkpointer.save_pretrained(folder, model, dtype, max_shard_size)
+        from fabric._checkpoint.exporting import save_pretrained
+
+        save_pretrained(self._checkpointer, folder, model, dtype, max_shard_size)
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """On rank 0, a copy of the model's state dict with unsharded CPU tensors. On other ranks, an empty dict.
