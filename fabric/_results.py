@@ -9,8 +9,6 @@ be returned by every rank. Under ZeRO the ranks first ask each other what they r
 model and optimizer from rank 0 alone. Returning anything else needs nothing from the other ranks.
 """
 
-import io
-import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._comm.reports import FINISHED, RETURN
+from fabric._comm.calls import FINISHED, RETURN
 from fabric._core import shards, tree
+from fabric._core.packing import TensorPickler, unpack
 from fabric._launch.failure import is_peer_loss
 from fabric._parallel.optim import parameters_of
 from fabric._parallel.unwrap import reduce_as_plain_module
@@ -34,30 +33,30 @@ from fabric.strategies import Strategy, ZeROStrategy
 class PackedResult:
     """A result on its way to the caller."""
 
-    pickled: bytes
+    skeleton: bytes
     tensors: list[Tensor]
     problem: str | None = None
     """What the result lacks. The caller raises this, once it has kept the rest."""
 
     def unpack(self) -> Any:
         """Rebuild the result."""
-        return _Unpickler(self.pickled, self.tensors).load()
+        return unpack(self.skeleton, self.tensors)
 
 
 def pack_result(result: Any, strategy: Strategy) -> PackedResult | None:
     """Called on all ranks. Gives the packed result on the first rank of each machine, and None on the others."""
     is_sender = strategy.local_rank == 0
     try:
-        pickler = _pickle(result)
+        pickler = _Pickler(result)
     except Exception:
         if is_sender:
             raise
-        pickler = _pickle(None)  # this rank's result is not sent anywhere, so it need not be picklable
+        pickler = _Pickler(None)  # this rank's result is not sent anywhere, so it need not be picklable
     problem = None
     if isinstance(strategy, ZeROStrategy):
         if _all_ranks_return(pickler.optimizers, strategy) and pickler.optimizers:
             _gather_optimizer_state(pickler.optimizers, strategy, keep=is_sender)
-            pickler = _pickle(result)
+            pickler = _Pickler(result)
         elif is_sender and strategy.world_size > 1 and any(map(_is_sharded_by_zero, pickler.optimizers)):
             problem = (
                 f"The returned optimizer has only rank {strategy.global_rank}'s part of its state, which ZeRO divides "
@@ -76,18 +75,12 @@ def pack_result(result: Any, strategy: Strategy) -> PackedResult | None:
     if not is_sender:
         return None
     tensors = [_on_cpu(tensor, full_tensors.get(id(tensor), tensor)) for tensor in pickler.tensors]
-    return PackedResult(pickler.file.getvalue(), tensors, problem)
+    return PackedResult(pickler.skeleton, tensors, problem)
 
 
 def _is_sharded_by_zero(optimizer: Optimizer) -> bool:
     record = find_record(optimizer)
     return record is not None and isinstance(record.step, ZeROStep)
-
-
-def _pickle(result: Any) -> "_Pickler":
-    pickler = _Pickler()
-    pickler.dump(result)
-    return pickler
 
 
 def _on_cpu(tensor: Tensor, values: Tensor) -> Tensor:
@@ -132,25 +125,16 @@ def _gather_optimizer_state(optimizers: list[Optimizer], strategy: Strategy, kee
                     optimizer.state[parameter] = states[0]
 
 
-class _Pickler(pickle.Pickler):
-    """Takes out tensors, notes optimizers, and removes from modules what a strategy has added to them."""
+class _Pickler(TensorPickler):
+    """Also notes optimizers, and removes from modules what a strategy has added to them."""
 
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file)
-        self.tensors: list[Tensor] = []
+    def __init__(self, result: Any) -> None:
         self.optimizers: list[Optimizer] = []
-        self._indices: dict[int, int] = {}
+        super().__init__(result)
 
     @override
-    def persistent_id(self, obj: Any) -> int | None:
-        # An ordinary parameter pickles itself as its attributes and its `.data`, which then arrives here.
-        if not isinstance(obj, Tensor) or type(obj) is nn.Parameter:
-            return None
-        if id(obj) not in self._indices:
-            self._indices[id(obj)] = len(self.tensors)
-            self.tensors.append(obj)
-        return self._indices[id(obj)]
+    def takes_out(self, tensor: Tensor) -> bool:
+        return type(tensor) is not nn.Parameter  # which keeps its attributes by pickling itself
 
     @override
     def reducer_override(self, obj: Any) -> Any:
@@ -158,14 +142,4 @@ class _Pickler(pickle.Pickler):
             self.optimizers.append(obj)
         if isinstance(obj, nn.Module) and original(obj) is obj:
             return reduce_as_plain_module(obj)
-        return NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes, tensors: list[Tensor]) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._tensors = tensors
-
-    @override
-    def persistent_load(self, index: int) -> Tensor:
-        return self._tensors[index]
+        return super().reducer_override(obj)

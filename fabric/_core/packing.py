@@ -7,7 +7,8 @@ in the pickle, such as sparse ones and subclasses, are therefore stored as CPU c
 import io
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,33 +17,59 @@ from typing_extensions import override
 from fabric._core import shards
 
 
+class TensorPickler(pickle.Pickler):
+    """Pickles an object without its tensors, whatever holds them. `unpack` puts them, or others, in their places.
+
+    Attributes:
+        skeleton: The pickle.
+        tensors: Those that `takes_out` has chosen, each once, in the order in which pickle met them.
+    """
+
+    def __init__(self, obj: Any) -> None:
+        file = io.BytesIO()
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+        self.dump(obj)
+        self.skeleton = file.getvalue()
+
+    def takes_out(self, tensor: Tensor) -> bool:
+        """Any other tensor pickles itself. A parameter does that through its `.data`, which then comes here."""
+        return True
+
+    @override
+    def reducer_override(self, obj: Any) -> Any:
+        # Unlike `persistent_id`, this is not called for numbers, strings, lists and dicts, or twice for one object.
+        if not (isinstance(obj, Tensor) and self.takes_out(obj)):
+            return NotImplemented
+        self.tensors.append(obj)
+        return _taken_out, (len(self.tensors) - 1,)
+
+
+def _taken_out(index: int) -> NoReturn:
+    """Stands for a tensor in a skeleton."""
+    raise pickle.UnpicklingError(f"Tensor {index} is not in this pickle. Load it with unpack().")
+
+
+class _DensePickler(TensorPickler):
+    """Takes out only the tensors that a collective can carry."""
+
+    @override
+    def takes_out(self, tensor: Tensor) -> bool:
+        return type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+    @override
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, Tensor) or self.takes_out(obj):
+            return super().reducer_override(obj)
+        if obj.is_cpu or obj.is_meta or isinstance(obj, torch.nn.Parameter) or shards.is_sharded(obj):
+            return NotImplemented
+        return _moved, (_moved(obj, "cpu"),)
+
+
 def pack(obj: Any, detach: bool = True) -> tuple[bytes, list[Tensor]]:
     """Return the *skeleton* of `obj`, which is its pickle without its dense tensors, and those tensors."""
-    indices: dict[int, int] = {}
-    tensors: list[Tensor] = []
-
-    class Packer(pickle.Pickler):
-        @override
-        def persistent_id(self, value: Any) -> int | Tensor | None:
-            if not isinstance(value, Tensor) or value.is_meta:
-                return None
-            if type(value) is not Tensor or value.layout != torch.strided or value.is_quantized:
-                return _cpu_copy(value)  # an id is pickled in place of its object
-            if id(value) not in indices:
-                indices[id(value)] = len(tensors)
-                tensors.append(value)
-            return indices[id(value)]
-
-    file = io.BytesIO()
-    Packer(file).dump(obj)
-    return file.getvalue(), [tensor.detach() for tensor in tensors] if detach else tensors
-
-
-def _cpu_copy(tensor: Tensor) -> Tensor | None:
-    """None for a tensor that may pickle itself. A parameter does that through its `.data`, which is packed in turn."""
-    if tensor.is_cpu or isinstance(tensor, torch.nn.Parameter) or shards.is_sharded(tensor):
-        return None
-    return _moved(tensor, "cpu")
+    pickler = _DensePickler(obj)
+    return pickler.skeleton, [tensor.detach() for tensor in pickler.tensors] if detach else pickler.tensors
 
 
 def _moved(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -53,7 +80,7 @@ def _moved(tensor: Tensor, device: torch.device | str) -> Tensor:
     return copy
 
 
-def unpack(skeleton: bytes, tensors: Sequence[Tensor], device: torch.device | str = "cpu") -> Any:
+def unpack(skeleton: bytes, tensors: Sequence[Any], device: torch.device | str = "cpu") -> Any:
     """The reverse of `pack`. Only for bytes that this job's own ranks made.
 
     The tensors that `pack` has copied from a device into the skeleton go to `device`.
@@ -61,8 +88,10 @@ def unpack(skeleton: bytes, tensors: Sequence[Tensor], device: torch.device | st
 
     class Unpacker(pickle.Unpickler):
         @override
-        def persistent_load(self, saved: int | Tensor) -> Tensor:
-            return _moved(saved, device) if isinstance(saved, Tensor) else tensors[saved]
+        def find_class(self, module: str, name: str) -> Any:
+            if module != __name__:
+                return super().find_class(module, name)
+            return tensors.__getitem__ if name == _taken_out.__name__ else partial(_moved, device=device)
 
     return Unpacker(io.BytesIO(skeleton)).load()
 
