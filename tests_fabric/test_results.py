@@ -136,7 +136,10 @@ def test_weights_that_cannot_be_copied_back_are_kept(monkeypatch, tmp_path):
         assert launch(lambda model: nn.Sequential(model).state_dict())["0.0.weight"].sum() == 4
         with pytest.raises(UsageError, match="(?s)Sequential .* is unchanged.*return it.*fabric-rescued"):
             launch(lambda model: None)
-    (file,) = tmp_path.iterdir()
+        (file,) = tmp_path.iterdir()
+        for part in (lambda model: {"weight": 0.5}, lambda model: nn.MSELoss(), lambda model: model[1].state_dict()):
+            with pytest.raises(UsageError, match="is unchanged"):
+                launch(part)
     assert torch.load(file)["0.weight"].sum() == 4 and torch.load(file)["1.weight"].shape == (3, 2)
 
 

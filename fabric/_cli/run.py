@@ -4,7 +4,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -117,13 +116,11 @@ def run(
     Everything after the script goes to the script. If no option comes before the script, the first eight options
     below may also follow it, up to a `--`.
     """
-    from fabric._launch.output import IS_RELAYED, Output
-    from fabric._launch.run import Options
+    from fabric._launch.output import Output
+    from fabric._launch.rounds import Options
     from fabric._launch.run import run as run_job
-    from fabric._launch.warm import WarmStarter
 
     is_elastic = isinstance(num_nodes, range)
-    most_nodes = num_nodes[-1] if isinstance(num_nodes, range) else num_nodes or 1
     config = Config.parse(**options, num_nodes=None if is_elastic else num_nodes)
     _check_target(target)
     _check_node_rank(node_rank, num_nodes)
@@ -132,26 +129,16 @@ def run(
     if num_nodes is None:
         _refuse_separate_jobs(local_size)
 
-    is_warm = (max_restarts > 0 or is_elastic) and not no_warm_restart and sys.platform == "linux"
     modules = _modules_to_preload(preload, target)
-    env = {**config.environment(), LAUNCHER_DEVICE_MASK: device_mask(), "TORCHELASTIC_MAX_RESTARTS": str(max_restarts)}
-    output = Output(log_dir, tag_output)
-    if output.is_relayed:
-        env[IS_RELAYED] = "1"
-    job = Options(local_size, most_nodes, main_address.strip("[]"), main_port, max_restarts, grace_period, output)
-    with output.own_messages():
-        with closing(WarmStarter(target, env, modules, is_warm)) as starter:
-            if isinstance(num_nodes, range):
-                from fabric._launch import elastic  # which imports torch
-
-                failure = elastic.run(starter, job, min_nodes=num_nodes[0])
-            else:
-                failure = run_job(starter, job, node_rank or 0)
-        if failure:
-            failure.show()
-    if is_elastic:  # torchelastic's threads may be inside the store, and would abort an interpreter that is exiting
+    env = {**config.environment(), LAUNCHER_DEVICE_MASK: device_mask()}
+    address = main_address.strip("[]")
+    job = Options(local_size, num_nodes or 1, node_rank or 0, address, main_port, max_restarts, grace_period)
+    failure = run_job(target, env, job, Output(log_dir, tag_output), None if no_warm_restart else modules)
+    if failure:
+        failure.show()
+    if is_elastic and failure:  # a thread may be inside the store, and would abort an interpreter that is exiting
         exit_hooks.flush()
-        os._exit(failure.status if failure else 0)
+        os._exit(failure.status)
     if failure:
         sys.exit(failure.status)
 

@@ -1,47 +1,46 @@
 """A job whose number of machines may change, as with `fabric run --num-nodes 2:4`.
 
-torchelastic's rendezvous decides which machines take part in each *round*, and numbers them. Within a round they run as
-a job of fixed size does (`nodes.py`). A failure or a lost machine ends the round, and costs a restart. A machine that
-joins, or that is told to leave, ends it too, but at no cost: the ranks get SIGTERM, so that they can save first.
+The machine that has the main address is the *host*. It serves the store, so the job cannot outlive it, and it chooses
+the machines of each round from those that are waiting. Within a round they run as a job of fixed size does
+(`nodes.py`). A failure or a lost machine ends the round, and costs a restart. A machine that joins, or that is told to
+leave, ends it too, but at no cost: the ranks get SIGTERM, so that they can save first.
 
-The machine that has the main address is the *host*. It serves the one store that the rendezvous, the machines and the
-ranks all use, so the job cannot outlive it. A call into a network that has gone may never return, so the main thread
-leaves the store to others.
+torchelastic's rendezvous is not used, because it unpickles what it finds in the store. The keys:
+
+    tickets            how many machines have come, beside the host. Each keeps its ticket, and the host's is 0
+    waiting/<ticket>   a counter, to which a machine adds for as long as it waits for a round
+    latest             the latest round: its number, the restarts before it, and its machines' tickets
+    closed             how the job has ended
 """
 
-import os
+import json
+import math
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
 from datetime import timedelta
-from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from torch.distributed import DistError, Store
-from torch.distributed.elastic import rendezvous as torchelastic
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
-from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 from typing_extensions import override
 
 from fabric._core.log import logger
-from fabric._core.ranks import Ranks
-from fabric._launch import identity, network, signals
-from fabric._launch.cluster import FABRIC_RUN, LOOPBACK, Cluster
+from fabric._launch import addresses, identity, network
+from fabric._launch.cluster import LOOPBACK, Cluster
 from fabric._launch.failure import Failure
-from fabric._launch.nodes import Nodes
-from fabric._launch.run import DEFAULT_PORT, Options, run_attempt
-from fabric._launch.warm import WarmStarter
+from fabric._launch.nodes import DEFAULT_PORT, TICK, LinkedRound, from_json, to_json
+from fabric._launch.rounds import Options, Round
 from fabric.errors import ConfigError, LaunchError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 T = TypeVar("T")
 
 # In seconds.
-_HEARTBEAT = 3
 _LOST_AFTER = 15
+_GONE_AFTER = 2  # how long a machine counts as waiting after it has last said so
 _LAST_CALL = 5  # how long a round that has enough machines waits for more
 _LINGER = 2  # how long the host stays, so that waiting machines learn that the job has ended
 
@@ -52,130 +51,112 @@ _HOST_LOST = Failure(
 )
 
 
-def run(starter: WarmStarter, options: Options, min_nodes: int) -> Failure | None:
-    """Take part in rounds until the job ends or this machine leaves it, and return the failure that ended it."""
-    if options.address == LOOPBACK and options.num_nodes > 1:
-        logger.info("--main-address is %s, so no other machine can join. Give them all one address.", LOOPBACK)
-    rendezvous = _Rendezvous(options, min_nodes)
-    starter.set_identity(rendezvous.job_identity)
-    with signals.record_signals() as received:
-        while True:
-            joined = rendezvous.next_round(received)
-            if not isinstance(joined, _Round):
-                return joined
-            with closing(joined) as this_round:
-                own_failure = run_attempt(starter, this_round.clusters, options, this_round, this_round.signals)
-                failure = this_round.conclude(own_failure, received)
-            if failure is _HOST_LOST:
-                return failure
-            if received and not rendezvous.is_host:
-                return own_failure
-            is_ending = bool(received) or this_round.is_ending
-            if this_round.change and not is_ending:
-                if failure and failure.summary != Failure.of_signal(signal.SIGTERM).summary:
-                    failure.show()  # such as an error in the save that SIGTERM asked for
-                logger.warning("%s, so the ranks start again", this_round.change)
-                continue
-            if failure is None or failure.no_restart or is_ending or rendezvous.restarts == options.max_restarts:
-                rendezvous.close()
-                return failure
-            rendezvous.restarts += 1
-            failure.show()
-            logger.warning("restart %d of %d", rendezvous.restarts, options.max_restarts)
+class ElasticMachines:
+    """This machine's part in a job that runs on any number of machines in `sizes`."""
 
-
-class _Rendezvous:
-    """This machine's part in torchelastic's rendezvous."""
-
-    def __init__(self, options: Options, min_nodes: int) -> None:
-        self.options, self._min_nodes = options, min_nodes
-        self.address, self.port = options.address, options.port or DEFAULT_PORT
-        self.restarts = 0
+    def __init__(self, options: Options, sizes: range) -> None:
+        self._options, self._sizes = options, sizes
+        address, self._port = options.address, options.port or DEFAULT_PORT
+        if address == LOOPBACK and sizes[-1] > 1:
+            logger.info("--main-address is %s, so no other machine can join. Give them all one address.", LOOPBACK)
         timeout = timedelta(seconds=4 * _LOST_AFTER)
-        self.is_host = network.is_own_address(self.address)
+        self._is_host = addresses.is_own_address(address)
         try:
-            self._store = network.open_store(self.address, self.port, self.is_host, False, timeout)
+            self._store = network.open_store(address, self._port, self._is_host, False, timeout)
         except LaunchError:
-            if not (self.is_host and network.connection_problem(self.address, self.port) is None):
+            if not (self._is_host and network.connection_problem(address, self._port) is None):
                 raise
-            self.is_host = False  # another command on this machine came first
-            self._store = network.open_store(self.address, self.port, False, False, timeout)
+            self._is_host = False  # another command on this machine came first
+            self._store = network.open_store(address, self._port, False, False, timeout)
 
-        ours = f"--num-nodes {min_nodes}:{options.num_nodes} {options.common_flags()}"
+        ours = options.common_flags()
         theirs = self._store.compare_set("options", "", ours).decode()
         if theirs != ours:
             raise ConfigError(f"This machine runs with {ours}, but the job with {theirs}. Make them equal.")
-        self.job_identity = self._store.compare_set("identity", "", identity.new()).decode()
-        # Otherwise torchelastic serves a second store, whose address it never tells a machine that joins late.
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        self.handler = DynamicRendezvousHandler.from_backend(
-            "fabric",
-            self._store,
-            C10dRendezvousBackend(self._store, "fabric"),
-            min_nodes,
-            options.num_nodes,
-            # Machines are numbered in the order of these names. The host comes first, and so runs rank 0.
-            local_addr=f"{int(not self.is_host)}-{socket.gethostname()}-{os.urandom(4).hex()}",
-            timeout=RendezvousTimeout(timedelta(seconds=max(network.join_timeout(), 1)), timedelta(seconds=_LAST_CALL)),
-            keep_alive_interval=_HEARTBEAT,
-            keep_alive_max_attempt=_LOST_AFTER // _HEARTBEAT,
-        )
+        self.identity = self._store.compare_set("identity", "", identity.new()).decode()
+        self._ticket = 0 if self._is_host else self._store.add("tickets", 1)
+        self._number = 0
+        self._members: list[int] = []
+        """The tickets in this machine's last round, whose number is `_number`."""
+        self._last_seen: dict[int, tuple[int, float]] = {}
+        """On the host, by ticket: the machine's last count, and when that was first seen."""
+        self._last_answer = time.monotonic()
 
-    def next_round(self, received: list[int]) -> "_Round | Failure | None":
-        """Wait until this machine is in a round. If it never will be, return why: None if the job has ended."""
-        joined = _in_thread(partial(self._join, received))
-        last_answer = time.monotonic()
-        while not wait([joined], timeout=1).done:
+    def next_round(self, restarts: int, received: list[int]) -> Round | Failure | None:
+        """A call into a network that has gone may never return, so a thread makes them."""
+        self._last_answer = time.monotonic()
+        joined = _in_thread(lambda: self._join(restarts, received))
+        while not wait([joined], timeout=TICK).done:
             if received:
                 return Failure.of_signal(received[0])
-            if self.is_host or network.connection_problem(self.address, self.port) is None:
-                last_answer = time.monotonic()
-            elif time.monotonic() - last_answer > _LOST_AFTER:
+            if time.monotonic() - self._last_answer > _LOST_AFTER:
                 return _HOST_LOST
         try:
             return joined.result()
-        except (torchelastic.RendezvousClosedError, torchelastic.RendezvousGracefulExitError):
-            logger.info("the job has ended without this machine")
-            return None
-        except torchelastic.RendezvousTimeoutError:
-            return Failure(
-                f"waited {network.join_timeout():g} s in vain for a round of at least {self._min_nodes} machines. "
-                "Start `fabric run` on more. FABRIC_JOIN_TIMEOUT sets the time."
-            )
-        except (torchelastic.RendezvousConnectionError, DistError):
+        except RuntimeError:
             return _HOST_LOST
 
-    def _join(self, received: list[int]) -> "_Round":
-        if self.restarts:
-            self._store.set("restarts", str(self.restarts))
-        info = self._next_rendezvous()
-        self.restarts = self._store.add("restarts", 0)  # a new machine learns it from the others
-        logger.info("this is machine %d of %d", info.rank, info.world_size)
-        return _Round(self, info.store, info.rank, info.world_size, received)
-
-    def _next_rendezvous(self) -> torchelastic.RendezvousInfo:
-        """torchelastic counts a spare machine's whole wait against the timeout, and fails it when its turn comes."""
-        while True:
-            try:
-                return self.handler.next_rendezvous()
-            except torchelastic.RendezvousTimeoutError:
-                idle_seconds = time.time() - float(self._store.compare_set("last running", "", "0"))
-                if idle_seconds > network.join_timeout() / 2:
-                    raise
-
-    def mark_running(self) -> None:
-        """Note that a round is under way, so that the machines outside it keep waiting."""
-        self._store.set("last running", str(time.time()))
-
-    def close(self) -> None:
-        """Tell the machines that wait for a round that there will be none."""
-        wait([_in_thread(self.handler.shutdown)], timeout=_LOST_AFTER)
-        if self.is_host:
+    def close(self, failure: Failure | None) -> None:
+        """The host tells the machines that wait for a round that there will be none."""
+        if self._is_host:
+            self._store.set("closed", to_json(failure))
             time.sleep(_LINGER)
 
+    def _join(self, restarts: int, received: list[int]) -> Round | Failure | None:
+        if self._is_host and (failure := self._open_round(restarts)):
+            return failure
+        while not self._store.check(["closed"]):
+            number, restarts, members = json.loads(self._store.compare_set("latest", "", "[0, 0, []]"))
+            if number > self._number and self._ticket in members:
+                self._number, self._members = number, members
+                node, size = members.index(self._ticket), len(members)
+                logger.info("this is machine %d of %d", node, size)
+                clusters = self._options.clusters(node, size, self._options.address, self._port, restarts, str(number))
+                return _ElasticRound(clusters, received, self._store, number, self._is_machine_joining)
+            self._store.add(f"waiting/{self._ticket}", 1)
+            self._last_answer = time.monotonic()
+            time.sleep(TICK)
+        logger.info("the job has ended without this machine")
+        return from_json(self._store.get("closed"))
 
-class _Round(Nodes):
-    """The machines of one round. Two more keys end it without a failure:
+    def _open_round(self, restarts: int) -> Failure | None:
+        """On the host: wait for enough machines, and announce them as the next round."""
+        started, last_call = time.monotonic(), math.inf
+        while True:
+            # The machines of the last round keep their places.
+            here = sorted([0, *self._waiting()], key=lambda ticket: ticket not in self._members)[: self._sizes[-1]]
+            now = self._last_answer = time.monotonic()
+            last_call = min(last_call, now + _LAST_CALL) if len(here) in self._sizes else math.inf
+            is_complete = set(self._members) <= set(here) if self._members else len(here) == self._sizes[-1]
+            if is_complete or now > last_call:
+                self._store.set("latest", json.dumps([self._number + 1, restarts, here]))
+                return None
+            if len(here) not in self._sizes and now - started > network.join_timeout():
+                return Failure(
+                    f"waited {network.join_timeout():g} s in vain for a round of at least {self._sizes[0]} machines. "
+                    "Start `fabric run` on more. FABRIC_JOIN_TIMEOUT sets the time."
+                )
+            time.sleep(TICK)
+
+    def _waiting(self) -> list[int]:
+        """On the host: the tickets of the machines that are waiting for a round."""
+        now = time.monotonic()
+        for ticket in range(1, self._store.add("tickets", 0) + 1):
+            count = self._store.add(f"waiting/{ticket}", 0)
+            if count > self._last_seen.get(ticket, (0, now))[0]:
+                self._last_seen[ticket] = (count, now)
+        return [ticket for ticket, (_, since) in sorted(self._last_seen.items()) if now - since < _GONE_AFTER]
+
+    def _is_machine_joining(self) -> bool:
+        """On the host, during a round: whether a machine is waiting for which the job has room."""
+        newcomers = set(self._waiting()) - set(self._members)
+        for ticket in set(self._members) & self._last_seen.keys():  # these have stopped waiting
+            self._last_seen[ticket] = (self._last_seen[ticket][0], -math.inf)
+        return bool(newcomers) and len(self._members) < self._sizes[-1]
+
+
+class _ElasticRound(LinkedRound):
+    """A round that two more keys can end without a failure:
 
     change   that a machine is joining or leaving
     ending   that the host has had a signal, which ends the job
@@ -183,50 +164,44 @@ class _Round(Nodes):
 
     lost_after = _LOST_AFTER
 
-    def __init__(self, rendezvous: _Rendezvous, store: Store, rank: int, size: int, received: list[int]) -> None:
-        self._rendezvous, self._received = rendezvous, received
-        self.change: str | None = None
-        self.is_ending = False
-        job = store.compare_set("job", "", os.urandom(8).hex()).decode()
-        local_size = rendezvous.options.local_size
-        cluster = partial(Cluster, FABRIC_RUN, address=rendezvous.address, port=rendezvous.port, job=job)
-        self.clusters = [
-            cluster(Ranks.on_node(local_rank, local_size, rank, size), agent_store=True, attempt=rendezvous.restarts)
-            for local_rank in range(local_size)
-        ]
+    def __init__(
+        self, clusters: list[Cluster], received: list[int], store: "Store", number: int, is_joining: Callable[[], bool]
+    ) -> None:
+        self._is_machine_joining = is_joining
         self._asked_to_stop: list[int] = []
-        super().__init__(store, rank, size)
+        super().__init__(clusters, received, store, number)
 
+    @override
     def signals(self) -> list[int]:
-        """The signals for this machine's ranks: those that the command has had, after SIGTERM for a change."""
-        if (self.change or self.is_ending) and not self._received:
+        """Those that the command has had, after SIGTERM for a change."""
+        if (self.change or self.is_last) and not self._received:
             self._asked_to_stop = [signal.SIGTERM]
         return self._asked_to_stop + self._received
 
     @override
-    def _write_requests(self) -> None:
-        if self._rank == 0:
-            self._rendezvous.mark_running()
-        if self._received:
-            self._store.set("ending" if self._rendezvous.is_host else "change", f"machine {self._rank} is leaving")
-            return
-        has_room = self._size < self._rendezvous.options.num_nodes
-        if self._rank == 0 and has_room and not self.change:
-            with suppress(torchelastic.RendezvousConnectionError):  # the next use of the store finds that too
-                if self._rendezvous.handler.num_nodes_waiting():
-                    self._store.set("change", "a machine is joining")
+    def conclude(self, own_failure: Failure | None) -> Failure | None:
+        failure = super().conclude(own_failure)
+        self.is_last = self.is_last or failure is _HOST_LOST
+        is_leaving = self._received and self._node > 0 and failure is not _HOST_LOST
+        return own_failure if is_leaving else failure
 
     @override
-    def _read_requests(self) -> None:
-        self.is_ending = self._store.check(["ending"])
+    def _write_requests(self) -> None:
+        if self._received:
+            self._store.set("change" if self._node else "ending", f"machine {self._node} is leaving")
+        elif self._node == 0 and self._is_machine_joining() and not self.change:
+            self._store.set("change", "a machine is joining")
+
+    @override
+    def _read_news(self) -> None:
+        self.is_last = self._store.check(["ending"])
         if self._store.check(["change"]):
             self.change = self._store.get("change").decode()
+        super()._read_news()
 
     @override
-    def _loss_of(self, node: int | None) -> Failure:
-        if node is None:
-            return _HOST_LOST
-        return Failure(f"machine {node} was lost: it has stopped answering", when=0)
+    def _loss_of(self, node: int) -> Failure:
+        return Failure(f"machine {node} was lost: it has stopped answering", when=0) if node else _HOST_LOST
 
 
 def _in_thread(function: Callable[[], T]) -> "Future[T]":

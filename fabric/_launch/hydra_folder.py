@@ -1,96 +1,65 @@
-"""Keeping all ranks of a Hydra application in one output folder, with a log file each.
+"""Keeping all ranks of a Hydra application in one output folder, through all restarts.
 
-Under `launch()`, rank 0 has its folder before the others start, and gives it to them as overrides.
-
-Under `fabric run` all ranks start at once, and the command cannot know whether the script takes overrides. So when a
-rank imports Hydra, three functions of `hydra.core.utils` are wrapped: `${now:...}` becomes the time at which the job
-started, and ranks other than 0 rename their log files and leave the saving of the config to rank 0. A rank
-whose job fails in a multirun ends, since its collectives in the next job would meet the other ranks' in this one.
+Under `launch()`, rank 0 has its folder before the others start, and gives it to them as overrides. Under `fabric run`
+each start of each rank chooses for itself, so a folder that is named after the clock is refused.
 """
 
-import functools
-import os
+import re
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
 from typing import Any
 
-from typing_extensions import override
-
-from fabric._launch import current, identity
+from fabric._launch.identity import START_TIME
 from fabric.errors import ConfigError
 
 
 def overrides_for(rank: int) -> list[str]:
     """The arguments that `launch()` adds for another rank. There are none outside a Hydra application."""
-    module = sys.modules.get("hydra.core.hydra_config")
-    if module is None or not module.HydraConfig.initialized():
+    hydra = _settings()
+    if hydra is None:
         return []
-    hydra = module.HydraConfig.get()
-    if hydra.mode.name != "RUN":
-        raise ConfigError("launch() cannot rerun a Hydra multirun for each rank. Use `fabric run` or 'ddp_spawn'.")
+    _refuse_multirun(hydra)
     folder = hydra.runtime.output_dir.replace('"', '\\"')
     return [f'hydra.run.dir="{folder}"', f"hydra.job.name={hydra.job.name}_rank{rank}", "hydra.output_subdir=null"]
 
 
-def wrap_on_import() -> None:
-    """Have Hydra's functions wrapped, should this process import it."""
-    sys.meta_path.insert(0, _Finder())
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None = None, *_: object) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "hydra.core.utils" else None
-        if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
-
-
-class _Loader(SourceFileLoader):
-    @override
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        wrappers: dict[str, Any] = {
-            "setup_globals": _setup_globals,
-            "configure_log": _configure_log,
-            "run_job": _run_job,
-        }
-        for name, wrapper in wrappers.items():
-            setattr(module, name, functools.partial(wrapper, getattr(module, name)))
-
-
-def _is_other_rank() -> bool:
-    """Whether this is a rank of `fabric run` other than 0."""
-    return identity.start_time() is not None and current.ranks().global_rank > 0
-
-
-def _setup_globals(setup_globals: Callable[[], None]) -> None:
+def check_shared(world_size: int, may_restart: bool) -> None:
+    """In a rank of `fabric run`: raise if another rank, or the next start of this one, could have another folder."""
+    hydra = _settings()
+    if hydra is None or (world_size == 1 and not may_restart):
+        return
     from omegaconf import OmegaConf
 
-    setup_globals()
-    if started := identity.start_time():
-        OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
+    if world_size > 1:
+        _refuse_multirun(hydra)
+    key = "hydra.run.dir" if hydra.mode.name == "RUN" else "hydra.sweep.dir"
+    if _uses_clock(OmegaConf.to_container(hydra._get_root(), resolve=False), key):
+        raise ConfigError(
+            f"{key} uses ${{now:...}}, so each rank and each restart could get a folder of its own, and miss the "
+            f"job's checkpoints. Use the time at which the job started: add '{key}=outputs/${{oc.env:{START_TIME}}}' "
+            "to the script's arguments, or set that in its config."
+        )
 
 
-def _configure_log(configure_log: Callable[..., None], log_config: Any, *args: Any, **kwargs: Any) -> None:
-    from omegaconf import OmegaConf
-
-    if log_config is not None and _is_other_rank():
-        settings: Any = OmegaConf.to_container(log_config, resolve=True)
-        for handler in (settings.get("handlers") or {}).values():
-            if "filename" in handler and not str(handler["filename"]).startswith("/dev/"):
-                stem, suffix = os.path.splitext(handler["filename"])
-                handler["filename"] = f"{stem}_rank{current.ranks().global_rank}{suffix}"
-        log_config = OmegaConf.create(settings)
-    configure_log(log_config, *args, **kwargs)
+def _settings() -> Any:
+    """The `hydra` part of the config of the application that is running, if any."""
+    module = sys.modules.get("hydra.core.hydra_config")
+    return module.HydraConfig.get() if module and module.HydraConfig.initialized() else None
 
 
-def _run_job(run_job: Callable[..., Any], task_function: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
-    if _is_other_rank():
-        config.hydra.output_subdir = None
-    result = run_job(task_function, config, *args, **kwargs)
-    is_multirun = "num" in config.hydra.job
-    if is_multirun and identity.start_time() is not None and current.ranks().world_size > 1:
-        _ = result.return_value  # raises the job's error, which Hydra would keep until the sweep has ended
-    return result
+def _refuse_multirun(hydra: Any) -> None:
+    """Hydra goes on to the next job after an error, where that rank's collectives would meet the others' old ones."""
+    if hydra.mode.name != "RUN":
+        raise ConfigError(
+            "Several ranks cannot run a Hydra multirun together. Start one process, with `python` or with `fabric run` "
+            "and no --devices, and give each job its own ranks: Fabric(devices=N, strategy='ddp_spawn').launch(train)."
+        )
+
+
+def _uses_clock(config: Any, key: str) -> bool:
+    """Whether a value of an unresolved config, or one that it refers to, calls the resolver `now`."""
+    value = config
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    # What follows the variable's name is its default, for a run without `fabric run`.
+    text = re.sub(rf"\$\{{oc\.env:{START_TIME},([^{{}}]|\{{[^{{}}]*\}})*\}}", "", str(value))
+    return "${now:" in text or any(_uses_clock(config, other) for other in re.findall(r"\$\{([\w.]+)\}", text))

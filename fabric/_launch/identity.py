@@ -1,7 +1,7 @@
 """What stays the same on all ranks of a job and through all its restarts, and differs from any other job.
 
-Hydra's folder and an experiment tracker's run are chosen by it. `fabric run` passes it in an environment variable,
-which each rank removes, since a program that a rank starts is a job of its own.
+An experiment tracker's run is chosen by it. `fabric run` passes it in an environment variable, which each rank removes,
+since a program that a rank starts is a job of its own. The job's start time stays, for scripts to name folders by.
 """
 
 import os
@@ -9,24 +9,25 @@ from datetime import datetime
 
 from fabric._launch.cluster import detect
 
-VARIABLE = "FABRIC_JOB_IDENTITY"
+_VARIABLE = "FABRIC_JOB_IDENTITY"
+START_TIME = "FABRIC_JOB_START"
 _identity: str | None = None
 
 
 def new() -> str:
     """The local time and a random word. Of several machines, all take that of the first to come."""
-    return f"{datetime.now().isoformat()} {os.urandom(8).hex()}"
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S} {os.urandom(8).hex()}"
+
+
+def environment(identity: str) -> dict[str, str]:
+    """The variables that give a rank this identity."""
+    return {_VARIABLE: identity, START_TIME: identity.split()[0]}
 
 
 def take_from_environment() -> None:
     """Called as a rank starts."""
     global _identity
-    _identity = os.environ.pop(VARIABLE, None)
-
-
-def start_time() -> datetime | None:
-    """When the job first started, if this process is a rank of `fabric run`."""
-    return None if _identity is None else datetime.fromisoformat(_identity.split()[0])
+    _identity = os.environ.pop(_VARIABLE, None)
 
 
 def job_key() -> str | None:

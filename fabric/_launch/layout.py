@@ -10,12 +10,14 @@ import math
 import os
 import socket
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabric._core.ranks import Ranks
+from fabric._launch.variables import number_in, optional_number
+from fabric.errors import ConfigError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -39,6 +41,33 @@ class PartialLayout:
         node_rank = math.ceil(first_here / local_size) if self.node_rank is None else self.node_rank
         later_machines = math.ceil(max(size - first_here - local_size, 0) / local_size)
         return Ranks(rank, size, local_rank, local_size, node_rank, node_rank + 1 + later_machines)
+
+
+def from_variables(env: Mapping[str, str]) -> tuple[Ranks, PartialLayout | None]:
+    """A position from some of torchrun's variables. If its machines are a guess, also what the variables do state."""
+    rank, size, address = number_in(env, "RANK"), number_in(env, "WORLD_SIZE"), env.get("MASTER_ADDR")
+    node_rank = optional_number(env, "GROUP_RANK" if "GROUP_RANK" in env else "NODE_RANK")
+    stated = PartialLayout(optional_number(env, "LOCAL_RANK"), optional_number(env, "LOCAL_WORLD_SIZE"), node_rank)
+    if size in (1, stated.local_size):
+        return replace(stated, node_rank=None).guess(rank, size), None
+    _check_one_process_for_each_rank(env, size)
+    is_loopback = address in (None, "127.0.0.1", "::1")
+    if is_loopback and stated.local_size is None and node_rank is None and "KUBERNETES_SERVICE_HOST" not in env:
+        return replace(stated, local_size=size).guess(rank, size), None
+    # Kubeflow may call its first pod "localhost". Any other rank that does so is on the first machine.
+    is_first_pod = rank == 0 and stated.local_rank is None
+    is_local = (is_loopback or address == "localhost") and not is_first_pod and not node_rank
+    return stated.guess(rank, size, size if is_local else 1), stated
+
+
+def _check_one_process_for_each_rank(env: Mapping[str, str], size: int) -> None:
+    """With `nprocPerNode`, Kubeflow's WORLD_SIZE counts processes, while its RANK counts pods."""
+    pods = env.get("PET_NNODES", "")
+    if "LOCAL_RANK" not in env and env.get("PET_NODE_RANK") == env["RANK"] and pods.isdecimal() and int(pods) < size:
+        raise ConfigError(
+            f"WORLD_SIZE={size}, but Kubeflow has started only one process in each of PET_NNODES={pods} pods. "
+            "Run the script with torchrun there, or leave nprocPerNode out of the job."
+        )
 
 
 def find(store: "Store", ranks: Ranks, stated: PartialLayout, wait_for_key: Callable[[str], None]) -> Ranks:

@@ -1,26 +1,23 @@
 """The rendezvous: the store at which ranks find each other, and the ports and interfaces that they listen on."""
 
-import fcntl
-import ipaddress
+import errno
 import os
 import socket
-import struct
 import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabric._core.log import logger
-from fabric._launch.cluster import LOOPBACK, Cluster, number_in
-from fabric.errors import LaunchError
+from fabric._launch import current
+from fabric._launch.cluster import LOOPBACK, Cluster
+from fabric._launch.variables import number_in
+from fabric.errors import LaunchError, UsageError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_ALL_INTERFACES = ""
-_SIOCGIFADDR = 0x8915  # Linux's ioctl for an interface's IPv4 address
 _ANNOUNCE_WAIT_AFTER = 30  # seconds
 
 
@@ -43,48 +40,55 @@ def wait_for(ready: Callable[[], bool], what: Callable[[], str], advice: str, li
         time.sleep(min(0.25, 0.002 + waited / 100))
 
 
-def reserve_port(port: int | None = None, host: str = LOOPBACK) -> socket.socket:
-    """Bind a port (by default a free one) without listening.
+def reserve_port(port: int | None = None, address: str = LOOPBACK, listen: bool = False) -> socket.socket:
+    """Bind a port, by default a free one.
 
-    While the socket is open the system hands the port to nobody else, yet rank 0 can listen on it.
+    While the socket is open the system hands the port to nobody else. Unless it listens, rank 0 can still do so.
     """
-    if host == _ALL_INTERFACES and socket.has_dualstack_ipv6():
-        holder = socket.socket(socket.AF_INET6)
+    holder = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    if address == "::":
         holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    else:
-        holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if sys.platform == "darwin":
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     try:
-        holder.bind((host, port or 0))
+        holder.bind((address, port or 0))
+        if listen:
+            holder.listen(socket.SOMAXCONN)
     except OSError as error:
         holder.close()
-        raise _unusable(port, error) from None
+        if error.errno == errno.EADDRNOTAVAIL:
+            raise LaunchError(
+                f"This machine is the job's first, but does not have the main address {address}. Give it one of its "
+                "own. If the others reach it through a forwarded port, as in a container, give it 0.0.0.0."
+            ) from None
+        raise LaunchError(
+            f"Port {port} cannot be used: {error.strerror}. Choose another with --main-port or MASTER_PORT; "
+            "a job on one machine needs neither."
+        ) from None
     return holder
 
 
-def _unusable(port: int | None, error: OSError) -> LaunchError:
-    return LaunchError(
-        f"Port {port} cannot be used: {error.strerror}. Choose another with --main-port or MASTER_PORT; "
-        "a job on one machine needs neither."
-    )
-
-
 def open_store(address: str, port: int, serve: bool, one_machine: bool, timeout: timedelta) -> "Store":
-    """Serve torch's TCP store, or connect to it. On one machine it listens on loopback alone."""
+    """Serve torch's TCP store on that address, or connect to it. On one machine it listens on loopback."""
     from torch.distributed import TCPStore
 
+    if current.works_for_its_rank():
+        raise UsageError(
+            "A process that a rank has spawned, such as a loader worker, has come to code that needs the other ranks. "
+            'It imports the script again, so put the training code under `if __name__ == "__main__":`.'
+        )
     if serve:
-        listener = reserve_port(port, LOOPBACK if one_machine else _ALL_INTERFACES)
-        try:
-            listener.listen(socket.SOMAXCONN)
-        except OSError as error:  # another process has bound it at the same moment
-            listener.close()
-            raise _unusable(port, error) from None
+        if one_machine:
+            address = LOOPBACK
+        else:
+            from fabric._launch.addresses import listening_address
+
+            address = listening_address(address)
+        listener = reserve_port(port, address, listen=True)
         # With multi_tenant, the script's own init_process_group() shares this server, and does not ask for its port.
         return TCPStore(
-            LOOPBACK, port, None, True, timeout, False, multi_tenant=True, master_listen_fd=listener.detach()
+            address, port, None, True, timeout, False, multi_tenant=True, master_listen_fd=listener.detach()
         )
     address = address.strip("[]")
     problem = None
@@ -96,7 +100,7 @@ def open_store(address: str, port: int, serve: bool, one_machine: bool, timeout:
 
     # On one machine the launcher sees a rank die, so a rank 0 that is merely slow may take its time.
     limit = max(join_timeout(), timeout.total_seconds()) if one_machine else join_timeout()
-    advice = "Check that the first machine's job is running, and that the main address and port name it."
+    advice = "Check that the first machine's job is running, and that it was given this main address and port too."
     wait_for(is_listening, lambda: f"an answer at {address}:{port} ({problem})", advice, limit)
     return TCPStore(address, port, None, False, timeout)
 
@@ -108,15 +112,6 @@ def connection_problem(address: str, port: int) -> str | None:
     except OSError as error:
         return error.strerror or str(error)
     return None
-
-
-def is_own_address(host: str) -> bool:
-    """Whether a name or address is one of this machine's."""
-    try:
-        address = resolve(host)
-        return _is_loopback(address) or _own_address_towards(address) == address
-    except (LaunchError, OSError):
-        return False  # perhaps another machine, which is not up yet
 
 
 def rendezvous(store: "Store", cluster: Cluster, timeout: timedelta) -> "Store":
@@ -160,77 +155,21 @@ def choose_interface(cluster: Cluster, store: "Store") -> None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
         return
-    main_address = _shared_address(cluster, store)
-    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
-        return
-    interfaces = _interfaces()
-    if main_address is not None:
-        interface = interfaces.get(_own_address_towards(main_address))
-    elif _knows_itself_as_loopback():  # the script's group met through a file
-        interface = next((name for address, name in interfaces.items() if not _is_loopback(address)), None)
-    else:
-        interface = None
-    if interface is not None:
-        logger.debug("gloo uses the interface %s to reach the other machines", interface)
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    from fabric._launch import addresses
 
-
-def resolve(host: str) -> str:
-    """A host's IPv4 address, or its IPv6 address if it has no other."""
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    except socket.gaierror as error:
-        raise LaunchError(f"The main address {host!r} cannot be resolved: {error.strerror}. Check it.") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def _shared_address(cluster: Cluster, store: "Store") -> str | None:
-    """The main address. The first machine may know its own name as loopback, and then asks the others."""
-    if cluster.address is None:
-        return None
-    address = resolve(cluster.address)
-    if not _is_loopback(address):
-        store.set("address", address)
-    store.add("resolved", 1)
-    if not _is_loopback(address):
-        return address
-
-    def answered() -> bool:
-        return store.check(["address"]) or store.add("resolved", 0) >= cluster.ranks.world_size
-
-    wait_for(answered, lambda: "the other ranks to resolve the main address", "See their output.", join_timeout())
-    return store.get("address").decode() if store.check(["address"]) else address
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def _knows_itself_as_loopback() -> bool:
-    try:
-        return _is_loopback(resolve(socket.gethostname()))
-    except LaunchError:
-        return True  # gloo then takes loopback too
-
-
-def _own_address_towards(address: str) -> str:
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 9))  # picks a route and sends nothing
-        return probe.getsockname()[0].partition("%")[0]
-
-
-def _interfaces() -> dict[str, str]:
-    """The names of Linux's network interfaces, by their addresses."""
-    found = {}
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            try:
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-            except OSError:
-                continue  # an interface with no IPv4 address
-            found[socket.inet_ntoa(answer[20:24])] = name  # where `struct ifreq` has the address
-    ipv6_table = Path("/proc/net/if_inet6")
-    if ipv6_table.exists():
-        for address, *_, name in map(str.split, ipv6_table.read_text().splitlines()):
-            found[str(ipaddress.IPv6Address(int(address, 16)))] = name
-    return found
+    main_address = None if cluster.address is None else addresses.resolve(cluster.address)
+    if main_address is not None:  # the first machine may know it only as loopback, and then asks the others
+        if not addresses.is_local(main_address):
+            store.set("address", main_address)
+        store.add("resolved", 1)
+        wait_for(
+            lambda: store.check(["address"]) or store.add("resolved", 0) >= cluster.ranks.world_size,
+            lambda: "the other ranks to resolve the main address",
+            "See their output.",
+            join_timeout(),
+        )
+        if addresses.is_local(main_address) and store.check(["address"]):
+            main_address = store.get("address").decode()
+    if sys.platform == "linux" and (interface := addresses.interface_towards(main_address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        logger.debug("gloo uses the interface %s to reach the other machines", os.environ["GLOO_SOCKET_IFNAME"])

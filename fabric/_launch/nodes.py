@@ -1,137 +1,162 @@
 """How the `fabric run` commands of several machines start, fail and restart together, through torch's store.
 
-The first machine serves the store. Each machine has a thread that, five times a second, adds to its heartbeat, writes
-how its latest attempt ended, and reads the others' news. Once the machines have joined, only that thread uses the
-store, since a call into a network that has gone may never return. The keys:
+The first machine serves the store. During a round, each machine has a thread that, five times a second, adds to its
+heartbeat and reads the others' news. Only that thread uses the store then, since a call into a network that has gone
+may never return. Values are text or JSON. The keys of a round:
 
-    joined/<node>, options/<node>   that a machine has come, and with which options
-    identity                        the job's (see `identity.py`)
-    heartbeat/<node>                a counter, which the first machine watches. The second watches the first's
-    lost                            a machine whose heartbeat has stopped
-    outcome/<attempt>/<node>        how an attempt ended on a machine: its failure, or null
-    failed/<attempt>                the first machine to report a failure
-    ended/<attempt>                 how many machines have written their outcome
-    read/<attempt>                  how many have read all the outcomes
+    heartbeat/<node>   a counter, which the first machine watches. The second watches the first's
+    lost               a machine whose heartbeat has stopped
+    outcome/<node>     how the round has ended on a machine: its failure, or null
+    failed             the first machine to report a failure
+    ended              how many machines have written their outcome
+    read               how many have read all the outcomes
 """
 
 import json
 import threading
 import time
+from concurrent.futures import Future, wait
 from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from typing_extensions import override
+
 from fabric._launch import identity
+from fabric._launch.cluster import Cluster
 from fabric._launch.failure import Failure
 from fabric._launch.network import join_timeout, open_store, wait_for
+from fabric._launch.rounds import Options, Round
 from fabric.errors import ConfigError, LaunchError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+DEFAULT_PORT = 29400
+TICK = 0.2
+"""Seconds between two looks at the store."""
 
-def join(address: str, port: int, node_rank: int, num_nodes: int, options: str) -> tuple["Nodes", str]:
-    """Wait for all machines of a job of fixed size, and return the link to them and the job's identity.
 
-    `options` are those that must be equal on all machines.
-    """
-    from torch.distributed import DistError
+def to_json(failure: Failure | None) -> str:
+    """A failure as it goes into the store."""
+    return json.dumps(failure and asdict(failure))
 
-    timeout = timedelta(seconds=2 * Nodes.lost_after)
-    store = open_store(address, port, serve=node_rank == 0, one_machine=False, timeout=timeout)
-    if store.add(f"joined/{node_rank}", 1) > 1:
-        raise ConfigError(f"--node-rank {node_rank} has joined this job already. Give each machine its own.")
-    job_identity = store.compare_set("identity", "", identity.new()).decode()
-    store.set(f"options/{node_rank}", options)
-    missing = list(range(num_nodes))
 
-    def has_joined(node: int) -> bool:
-        if not store.check([f"options/{node}"]):
+def from_json(text: bytes) -> Failure | None:
+    """The reverse of `to_json`."""
+    fields = json.loads(text)
+    return Failure(**fields) if fields else None
+
+
+class FixedMachines:
+    """A job of a fixed number of machines, which have all joined."""
+
+    def __init__(self, options: Options, num_nodes: int) -> None:
+        from torch.distributed import DistError
+
+        self._options, self._size, self._port = options, num_nodes, options.port or DEFAULT_PORT
+        node, timeout = options.node_rank, timedelta(seconds=2 * LinkedRound.lost_after)
+        self._store = open_store(options.address, self._port, serve=node == 0, one_machine=False, timeout=timeout)
+        if self._store.add(f"joined/{node}", 1) > 1:
+            raise ConfigError(f"--node-rank {node} has joined this job already. Give each machine its own.")
+        self.identity = self._store.compare_set("identity", "", identity.new()).decode()
+        self._store.set(f"options/{node}", options.common_flags())
+        missing = list(range(num_nodes))
+
+        def all_here() -> bool:
+            missing[:] = [node for node in missing if not self._has_joined(node)]
+            return not missing
+
+        advice = f"Start `fabric run` there with that --node-rank, and check that it can reach {options.address}."
+        try:
+            wait_for(all_here, lambda: f"machine(s) {missing} to join", advice, join_timeout())
+        except DistError:
+            raise LaunchError("Machine 0 gave up before all machines had joined. Its output says why.") from None
+
+    def _has_joined(self, node: int) -> bool:
+        if not self._store.check([f"options/{node}"]):
             return False
-        theirs = store.get(f"options/{node}").decode()
-        if theirs != options:
+        ours, theirs = self._options.common_flags(), self._store.get(f"options/{node}").decode()
+        if theirs != ours:
             time.sleep(1)  # the others need the store to find that out too
-            raise ConfigError(f"This machine runs with {options}, but machine {node} with {theirs}. Make them equal.")
+            raise ConfigError(f"This machine runs with {ours}, but machine {node} with {theirs}. Make them equal.")
         return True
 
-    def all_here() -> bool:
-        missing[:] = [node for node in missing if not has_joined(node)]
-        return not missing
+    def next_round(self, restarts: int, received: list[int]) -> Round:
+        """The machines have concluded the last round together, so all come to this one."""
+        options = self._options
+        clusters = options.clusters(options.node_rank, self._size, options.address, self._port, restarts, "none")
+        return LinkedRound(clusters, received, self._store, restarts)
 
-    advice = "Start `fabric run` there with that --node-rank."
-    try:
-        wait_for(all_here, lambda: f"machine(s) {missing} to join", advice, join_timeout())
-    except DistError:
-        raise LaunchError("Machine 0 gave up before all machines had joined. Its output says why.") from None
-    return Nodes(store, node_rank, num_nodes), job_identity
+    def close(self, failure: Failure | None) -> None:
+        """All machines know how the last round has ended."""
 
 
-class Nodes:
-    """This machine's link to the others, which have all joined."""
+class LinkedRound(Round):
+    """A round of several machines, with the thread that links this one to the others."""
 
     lost_after = 20
     """After this many seconds without a heartbeat, a machine counts as lost."""
 
-    def __init__(self, store: "Store", node_rank: int, num_nodes: int) -> None:
-        self._store, self._rank, self._size = store, node_rank, num_nodes
-        self._attempt = 0
-        self._outcomes: list[Failure | None] = []
-        """How each finished attempt ended on this machine."""
-        self._job_outcomes: list[Failure | None] = []
-        """How each finished attempt ended for the job."""
-        self._first_failures: dict[int, Failure] = {}
-        """By attempt."""
+    def __init__(self, clusters: list[Cluster], received: list[int], store: "Store", number: int) -> None:
+        from torch.distributed import PrefixStore
+
+        super().__init__(clusters, received)
+        self._store = PrefixStore(f"round/{number}", store)
+        self._node, self._size = clusters[0].ranks.node_rank, clusters[0].ranks.num_nodes
+        self._own_outcome: Future[Failure | None] = Future()
+        self._job_outcome: Future[Failure | None] = Future()
+        self._first_failure: Failure | None = None
         self._lost: Failure | None = None
         self._last_answer = time.monotonic()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
-        """End the thread. One that returned from torch while Python is exiting would abort the process."""
-        if self._lost and self._rank == 0:
-            time.sleep(1)  # the others need the store to learn which machine it was
-        self._closed.set()
-        self._thread.join(1)
-
+    @override
     def failure(self) -> Failure | None:
-        """What has gone wrong on another machine in the attempt under way."""
         if self._lost is None and time.monotonic() - self._last_answer > self.lost_after:
-            self._lost = self._loss_of(None)
-        return self._lost or self._first_failures.get(self._attempt)
+            self._lost = self._loss_of(0)
+        return self._lost or self._first_failure
 
-    def conclude(self, outcome: Failure | None, received: list[int]) -> Failure | None:
-        """Wait until the attempt has ended on all machines, or for a new signal. Return the first failure."""
-        self._outcomes.append(outcome)
-        earlier_signals = len(received)
-        while len(self._job_outcomes) == self._attempt:
-            if len(received) > earlier_signals:
-                return Failure.of_signal(received[-1])
-            if self.failure() and self._lost and len(self._job_outcomes) == self._attempt:
-                return outcome if outcome and outcome.no_restart else self._lost
-            time.sleep(0.05)
-        self._attempt += 1
-        return self._job_outcomes[-1]
+    @override
+    def conclude(self, own_failure: Failure | None) -> Failure | None:
+        self._own_outcome.set_result(own_failure)
+        earlier_signals = len(self._received)
+        try:
+            while not wait([self._job_outcome], timeout=0.05).done:
+                if len(self._received) > earlier_signals:
+                    return Failure.of_signal(self._received[-1])
+                if self.failure() and self._lost:
+                    time.sleep(1 if self._node == 0 else 0)  # the others need the store to learn which machine it was
+                    return own_failure if own_failure and own_failure.no_restart else self._lost
+            return self._job_outcome.result()
+        finally:  # a thread that returned from torch while Python is exiting would abort the process
+            self._closed.set()
+            self._thread.join(1)
 
     def _run(self) -> None:
-        watched = {0: range(1, self._size), 1: range(1)}.get(self._rank, range(0))
+        watched = {0: range(1, self._size), 1: range(1)}.get(self._node, range(0))
         heartbeats = {node: (0, time.monotonic()) for node in watched}
-        outcomes_written = 0
+        has_written = False
         try:
             while not self._closed.is_set():
-                attempt = len(self._job_outcomes)
-                self._store.add(f"heartbeat/{self._rank}", 1)
+                self._store.add(f"heartbeat/{self._node}", 1)
                 self._check_heartbeats(heartbeats)
-                has_new_outcome = len(self._outcomes) > outcomes_written
+                has_new_outcome = self._own_outcome.done() and not has_written
                 self._write_requests()
                 if has_new_outcome:
-                    outcomes_written += 1
-                    self._write_outcome(attempt)
-                self._read_news(attempt)
+                    has_written = True
+                    self._write_outcome(self._own_outcome.result())
+                all_ended = self._store.add("ended", 0) == self._size
+                self._read_news()
+                if all_ended:
+                    self._job_outcome.set_result(self._read_outcomes())
+                    return
                 self._last_answer = time.monotonic()
-                self._closed.wait(0.2)
+                self._closed.wait(TICK)
         except RuntimeError:
-            self._lost = self._lost or self._loss_of(None)
+            self._lost = self._lost or self._loss_of(0)
 
     def _check_heartbeats(self, heartbeats: dict[int, tuple[int, float]]) -> None:
         """`heartbeats` has each watched machine's last count, and when that was first seen."""
@@ -142,43 +167,30 @@ class Nodes:
             elif time.monotonic() - since > self.lost_after:
                 self._store.set("lost", str(node))
 
-    def _write_outcome(self, attempt: int) -> None:
-        outcome = self._outcomes[attempt]
-        self._store.set(f"outcome/{attempt}/{self._rank}", json.dumps(asdict(outcome) if outcome else None))
-        self._store.add(f"ended/{attempt}", 1)
-        if outcome:
-            self._store.compare_set(f"failed/{attempt}", "", str(self._rank))
+    def _write_requests(self) -> None:
+        """For a subclass: write keys of its own, which the others then read before they conclude the round."""
 
-    def _read_news(self, attempt: int) -> None:
+    def _write_outcome(self, failure: Failure | None) -> None:
+        self._store.set(f"outcome/{self._node}", to_json(failure))
+        if failure:
+            self._store.compare_set("failed", "", str(self._node))
+        self._store.add("ended", 1)
+
+    def _read_news(self) -> None:
         store = self._store
-
-        def outcome(node: int) -> Failure | None:
-            fields = json.loads(store.get(f"outcome/{attempt}/{node}"))
-            return Failure(**fields) if fields else None
-
-        all_ended = store.add(f"ended/{attempt}", 0) == self._size
-        self._read_requests()
         if store.check(["lost"]):
             self._lost = self._loss_of(int(store.get("lost")))
-        first = outcome(int(store.get(f"failed/{attempt}"))) if store.check([f"failed/{attempt}"]) else None
-        if first:
-            # Clocks differ between machines, and this failure came before any here.
-            self._first_failures[attempt] = replace(first, when=0)
-        if all_ended:
-            failures = [failure for failure in (first, *map(outcome, range(self._size))) if failure]
-            store.add(f"read/{attempt}", 1)
-            deadline = time.monotonic() + self.lost_after / 2
-            while self._rank == 0 and store.add(f"read/{attempt}", 0) < self._size and time.monotonic() < deadline:
-                time.sleep(0.05)  # the store must outlive its readers
-            self._job_outcomes.append(min(failures, key=lambda failure: failure.is_secondary, default=None))
+        if store.check(["failed"]) and (first := from_json(store.get(f"outcome/{int(store.get('failed'))}"))):
+            self._first_failure = replace(first, when=0)  # clocks differ between machines, and it came before any here
 
-    def _write_requests(self) -> None:
-        """For a subclass: write keys of its own, which the others then read before they conclude the attempt."""
+    def _read_outcomes(self) -> Failure | None:
+        """The round's first failure that is not the effect of another."""
+        outcomes = [self._first_failure, *(from_json(self._store.get(f"outcome/{node}")) for node in range(self._size))]
+        self._store.add("read", 1)
+        deadline = time.monotonic() + self.lost_after / 2
+        while self._node == 0 and self._store.add("read", 0) < self._size and time.monotonic() < deadline:
+            time.sleep(0.05)  # the store must outlive its readers
+        return min(filter(None, outcomes), key=lambda failure: failure.is_secondary, default=None)
 
-    def _read_requests(self) -> None:
-        """For a subclass: read those keys."""
-
-    def _loss_of(self, node: int | None) -> Failure:
-        """The failure for a lost machine. None is the one that serves the store."""
-        summary = f"machine {node or 0} (--node-rank) was lost: it has stopped answering"
-        return Failure(summary, no_restart=True, when=0)
+    def _loss_of(self, node: int) -> Failure:
+        return Failure(f"machine {node} (--node-rank) was lost: it has stopped answering", no_restart=True, when=0)

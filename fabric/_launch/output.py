@@ -5,29 +5,22 @@ pipes, and for each pipe a thread here passes the bytes on to the console and to
 """
 
 import contextlib
-import io
 import os
 import select
 import socket
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import wait
-from typing import Any
-
-from typing_extensions import override
 
 from fabric._core.log import logger
 from fabric._launch.cluster import Cluster
 from fabric._launch.failure import Failure
 from fabric.errors import ConfigError
 
-IS_RELAYED = "FABRIC_RELAYS_OUTPUT"
-"""An environment variable that tells a rank that its output goes through here."""
-_LINE_SECONDS = 0.1  # how long an unfinished line, such as a prompt or a progress bar, waits for its end
 _PIPE_BYTES = 1 << 20  # no pipe holds more
+_console_lock = threading.Lock()
 
 
 class Output:
@@ -37,21 +30,8 @@ class Output:
         self.is_relayed = log_dir is not None or tag
         self._folder = None if log_dir is None else _make_folder(log_dir)
         self._tag = tag
-        self._consoles: list[_Console] = []
-        if self.is_relayed:  # where stdout and stderr are one file, one pipe keeps their lines in order
-            self._consoles = [_Console(1)] if os.path.sameopenfile(1, 2) else [_Console(1), _Console(2)]
         self._logs: dict[int, _LogFile] = {}
         self._relays: list[_Relay] = []
-
-    @contextlib.contextmanager
-    def own_messages(self) -> Iterator[None]:
-        """In this block the command's stderr is written as the ranks' is, so a closed console cannot end the job."""
-        stream: Any = sys.stderr
-        if self.is_relayed:
-            lines = io.BufferedWriter(_OwnLines(self._consoles[-1]))
-            stream = io.TextIOWrapper(lines, stream.encoding, "backslashreplace", line_buffering=True)
-        with contextlib.redirect_stderr(stream):
-            yield
 
     @contextlib.contextmanager
     def streams(self, cluster: Cluster) -> Iterator[tuple[int, int]]:
@@ -62,7 +42,8 @@ class Output:
         rank = cluster.ranks.global_rank
         log = self._start_log(cluster)
         tag = f"[rank {rank}] ".encode() if self._tag else b""
-        relays = [_Relay(console, tag, log) for console in self._consoles]
+        consoles = [2] if os.path.sameopenfile(1, 2) else [1, 2]  # for one file, one pipe keeps the lines in order
+        relays = [_Relay(console, tag, log) for console in consoles]
         self._relays += relays
         try:
             yield relays[0].writer, relays[-1].writer
@@ -79,8 +60,6 @@ class Output:
         """
         while self._relays:
             self._relays.pop().drain()
-        for console in self._consoles:
-            console.write_untagged(b"")
         for rank in failures.keys() & self._logs.keys():
             own = failures[rank]
             if own:
@@ -141,111 +120,52 @@ class _LogFile:
             return False
 
 
-class _Console:
-    """The command's stdout or stderr. With tags, no two ranks share a line of it."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._lock = threading.Lock()
-        self._open_tag: bytes | None = None
-        """The tag of the last line, while that is unfinished."""
-        self._needs_tag = True
-
-    def write(self, data: bytes, tag: bytes) -> None:
-        with self._lock:
-            self._write(self._tagged(data, tag) if tag else data)
-
-    def write_untagged(self, data: bytes) -> None:
-        """End a rank's unfinished line first."""
-        with self._lock:
-            self._write(self._line_break() + data)
-
-    def _tagged(self, data: bytes, tag: bytes) -> bytes:
-        pieces = [] if tag == self._open_tag else [self._line_break()]
-        for line in data.splitlines(keepends=True):  # also at "\r", after which a progress bar draws its line again
-            if self._needs_tag and line != b"\r":
-                pieces.append(tag)
-            pieces.append(line)
-            self._needs_tag = line.endswith((b"\n", b"\r"))
-        self._open_tag = None if data.endswith(b"\n") else tag
-        return b"".join(pieces)
-
-    def _line_break(self) -> bytes:
-        """What ends the last line, if that is unfinished."""
-        is_open = self._open_tag is not None
-        self._open_tag, self._needs_tag = None, True
-        return b"\n" if is_open else b""
-
-    def _write(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # a terminal that has closed must not stop the log files
-            while data:
-                try:
-                    data = data[os.write(self._descriptor, data) :]
-                except BlockingIOError:  # it is full, and another program that shares it has made it non-blocking
-                    select.select([], [self._descriptor], [])
-
-
-class _OwnLines(io.RawIOBase):
-    """A console as a file, for the command's own messages."""
-
-    def __init__(self, console: _Console) -> None:
-        self._console = console
-
-    @override
-    def writable(self) -> bool:
-        return True
-
-    @override
-    def write(self, data: Any) -> int:
-        self._console.write_untagged(bytes(data))
-        return len(data)
-
-
 class _Relay:
     """A pipe, and a thread that passes on what is written to it, until every writer has closed it."""
 
-    def __init__(self, console: _Console, tag: bytes, log: _LogFile | None) -> None:
+    def __init__(self, console: int, tag: bytes, log: _LogFile | None) -> None:
         self._console, self._tag, self._log = console, tag, log
         self._reader, self.writer = os.pipe()
-        self._lock = threading.Lock()
         self._is_closed = False
-        self._unfinished = bytearray()
-        """The start of a line, which waits for its end until `_due`."""
-        self._due = 0.0
+        self._is_mid_line = False
         threading.Thread(target=self._run, daemon=True).start()
 
     def drain(self) -> None:
         """Pass on what the pipe holds now. Its end may never come: a rank can leave a daemon behind."""
-        with self._lock:
-            self._read()
-            self._pass_on()
+        self._pass_on()
+        with _console_lock:
+            if self._tag and self._is_mid_line:
+                self._is_mid_line = False
+                _write(self._console, b"\n")
 
     def _run(self) -> None:
         while not self._is_closed:
-            wait([self._reader], max(self._due - time.monotonic(), 0) if self._unfinished else None)
-            with self._lock:
-                self._read()
-                if self._is_closed or time.monotonic() >= self._due:
-                    self._pass_on()
+            wait([self._reader])
+            self._pass_on()
         os.close(self._reader)
 
-    def _read(self) -> None:
-        """Pass on the finished lines in the pipe, and keep the rest."""
-        if self._is_closed or not wait([self._reader], 0):
-            return
-        data = os.read(self._reader, _PIPE_BYTES)
-        self._is_closed = not data
-        lines, newline, rest = data.rpartition(b"\n")
-        if newline:
-            self._pass_on(lines + newline)
-        if not self._unfinished:
-            self._due = time.monotonic() + _LINE_SECONDS
-        self._unfinished += rest
-
-    def _pass_on(self, more: bytes = b"") -> None:
-        data = bytes(self._unfinished) + more
-        self._unfinished.clear()
-        if data:
-            if self._log:
+    def _pass_on(self) -> None:
+        """Ranks write whole lines, and this empties the pipe, so only a very long line is passed on in parts."""
+        with _console_lock:
+            if self._is_closed or not wait([self._reader], 0):
+                return
+            data = os.read(self._reader, _PIPE_BYTES)
+            self._is_closed = not data
+            if self._log and data:
                 self._log.append(data)
-            self._console.write(data, self._tag)
+            tagged = []
+            for line in data.splitlines(keepends=True):  # also at "\r", after which a progress bar is drawn again
+                tagged.append(line if self._is_mid_line else self._tag + line)
+                self._is_mid_line = not line.endswith((b"\n", b"\r"))
+            _write(self._console, b"".join(tagged))
+
+
+def _write(console: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(console, data) :]
+        except BlockingIOError:  # it is full, and another program that shares it has made it non-blocking
+            select.select([], [console], [])
+        except OSError:  # it has closed, which must stop neither the job nor its log files
+            with open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), console)

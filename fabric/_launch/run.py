@@ -1,97 +1,85 @@
 """What `fabric run` does on one machine: start the ranks, watch them, and start them again after a failure."""
 
-import os
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from fabric._core.log import logger
-from fabric._core.ranks import Ranks
-from fabric._launch import identity, signals
-from fabric._launch.cluster import FABRIC_RUN, Cluster
+from fabric._launch import identity
+from fabric._launch.elastic import ElasticMachines
 from fabric._launch.failure import Failure
-from fabric._launch.network import reserve_port
-from fabric._launch.nodes import Nodes, join
+from fabric._launch.forwarding import record_signals
+from fabric._launch.nodes import FixedMachines
 from fabric._launch.output import Output
-from fabric._launch.supervisor import supervise
-from fabric._launch.warm import WarmStarter
-
-DEFAULT_PORT = 29400
-
-
-@dataclass(frozen=True)
-class Options:
-    """The command's options that shape the job."""
-
-    local_size: int
-    num_nodes: int
-    """For an elastic job, the most that it may have."""
-    address: str
-    port: int | None
-    max_restarts: int
-    grace_period: float
-    output: Output
-
-    def common_flags(self) -> str:
-        """The flags that must be equal on all machines, apart from --num-nodes."""
-        return f"--devices {self.local_size} --max-restarts {self.max_restarts}"
+from fabric._launch.rank_main import MAY_RESTART
+from fabric._launch.rounds import Machines, OneMachine, Options, Round
+from fabric._launch.starter import Starter
+from fabric._launch.supervisor import Worker, supervise
+from fabric._launch.worker import IS_RELAYED
 
 
-def run(starter: WarmStarter, options: Options, node_rank: int) -> Failure | None:
-    """Run this machine's ranks in a job of fixed size, and return the failure that ended the last attempt."""
-    local_size, num_nodes = options.local_size, options.num_nodes
-    with ExitStack() as stack:
-        nodes = None
-        job = "none"
-        if num_nodes == 1:
-            port_holder = stack.enter_context(reserve_port(options.port))
-            address, port = port_holder.getsockname()
-            job = os.urandom(8).hex()
-            job_identity = identity.new()
-        else:
-            address, port = options.address, options.port or DEFAULT_PORT
-            flags = f"--num-nodes {num_nodes} {options.common_flags()}"
-            nodes, job_identity = join(address, port, node_rank, num_nodes, flags)
-            stack.callback(nodes.close)
-        starter.set_identity(job_identity)
-        received = stack.enter_context(signals.record_signals())
-        all_ranks = [Ranks.on_node(rank, local_size, node_rank, num_nodes) for rank in range(local_size)]
-        attempt = 0
-        while True:
-            clusters = [
-                Cluster(FABRIC_RUN, ranks, address, port, agent_store=nodes is not None, attempt=attempt, job=job)
-                for ranks in all_ranks
-            ]
-            failure = run_attempt(starter, clusters, options, nodes, lambda: received, attempt == options.max_restarts)
-            if nodes:
-                failure = nodes.conclude(failure, received)
-            if failure is None or failure.no_restart or received or attempt == options.max_restarts:
-                return failure
-            attempt += 1
-            failure.show()
-            logger.warning("restart %d of %d", attempt, options.max_restarts)
-
-
-def run_attempt(
-    starter: WarmStarter,
-    clusters: list[Cluster],
-    options: Options,
-    nodes: Nodes | None,
-    received: Callable[[], list[int]],
-    is_last: bool = False,
+def run(
+    target: Sequence[str], env: Mapping[str, str], options: Options, output: Output, preload: Sequence[str] | None
 ) -> Failure | None:
-    """Start this machine's ranks and watch them to their end. Meanwhile get the next ones ready."""
-    workers = starter.start(clusters, options.output, received)
-    if is_last:
-        starter.close()
-    next_clusters = [replace(cluster, attempt=cluster.attempt + 1) for cluster in clusters]
+    """Run this machine's part of the job, and return the failure that ended it.
 
-    def poll() -> Failure | None:
-        """Keep the templates up to date, and return a failure on another machine."""
-        if not received():  # a scheduler's signal ends the templates too
-            starter.prepare(next_clusters)
-        return nodes.failure() if nodes else None
+    Args:
+        target: A script or `-m` and a module, then its arguments.
+        env: Variables for the ranks.
+        options: The job's shape.
+        output: Where the ranks' output goes.
+        preload: More packages to keep imported for restarts. With None, restarts are cold.
+    """
+    machines: Machines
+    if isinstance(options.num_nodes, range):
+        machines = ElasticMachines(options, options.num_nodes)
+    else:
+        machines = FixedMachines(options, options.num_nodes) if options.num_nodes > 1 else OneMachine(options)
 
-    failure = supervise(workers, received, options.grace_period, poll)
-    options.output.finish({worker.rank: worker.failure for worker in workers}, failure)
+    env = {**env, **identity.environment(machines.identity), "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts)}
+    if output.is_relayed:
+        env[IS_RELAYED] = "1"
+    if may_restart := options.max_restarts > 0 or isinstance(options.num_nodes, range):
+        env[MAY_RESTART] = "1"
+    starter = Starter(target, env, output)
+    if may_restart and preload is not None and sys.platform == "linux":
+        from fabric._launch.warm import WarmStarter
+
+        starter = WarmStarter(target, env, output, preload)
+
+    with record_signals() as received:
+        failure = _run_rounds(machines, starter, options, output, received)
+        machines.close(failure)
     return failure
+
+
+def _run_rounds(
+    machines: Machines, starter: Starter, options: Options, output: Output, received: list[int]
+) -> Failure | None:
+    restarts = 0
+    while isinstance(this := machines.next_round(restarts, received), Round):
+        restarts = this.clusters[0].attempt  # a machine that joins late learns it from the others
+        workers = starter.start(this.clusters, this.signals)
+        failure = supervise(workers, this.signals, options.grace_period, partial(_poll, this, starter, workers))
+        output.finish({worker.rank: worker.failure for worker in workers}, failure)
+        failure = this.conclude(failure)
+        if received or this.is_last:
+            return failure
+        if this.change:
+            if failure and failure.summary != Failure.of_signal(signal.SIGTERM).summary:
+                failure.show()  # such as an error in the save that SIGTERM asked for
+            logger.warning("%s, so the ranks start again", this.change)
+        elif failure is None or failure.no_restart or restarts == options.max_restarts:
+            return failure
+        else:
+            restarts += 1
+            failure.show()
+            logger.warning("restart %d of %d", restarts, options.max_restarts)
+    return this
+
+
+def _poll(this: Round, starter: Starter, workers: list[Worker]) -> Failure | None:
+    """While the ranks run, get the next ones ready, and look for a failure on another machine."""
+    starter.prepare(this.clusters, workers)
+    return this.failure()

@@ -1,6 +1,7 @@
 """`launch()` in a plain `python train.py`: this process becomes rank 0, and runs the script again for the others."""
 
 import atexit
+import contextlib
 import math
 import multiprocessing
 import os
@@ -9,17 +10,20 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
+from types import TracebackType
 
 import fabric
 from fabric._core import exit_hooks
 from fabric._core.log import logger
 from fabric._core.ranks import Ranks
-from fabric._launch import exit_status, hydra_folder, signals, worker
-from fabric._launch.cluster import LAUNCH, Cluster, drop_inherited_job, number_in
+from fabric._launch import worker
+from fabric._launch.cluster import LAUNCH, Cluster, drop_inherited_job
 from fabric._launch.failure import Failure
 from fabric._launch.network import reserve_port
-from fabric._launch.output import IS_RELAYED
+from fabric._launch.signals import STOP_SIGNALS
 from fabric._launch.supervisor import GRACE_PERIOD, Worker, supervise
+from fabric._launch.variables import number_in
 from fabric.errors import ConfigError
 
 
@@ -35,7 +39,7 @@ def grace_period() -> float:
 
 def plan(local_size: int, num_nodes: int) -> tuple[list[Cluster], socket.socket | None]:
     """The ranks that this machine is to start, and the socket that holds their port."""
-    if os.environ.pop(IS_RELAYED, None) and local_size > 1:
+    if os.environ.pop(worker.IS_RELAYED, None) and local_size > 1:
         logger.info(
             "the script starts its %d ranks itself, so --log-dir and --tag-output take them all for one. Give "
             "`fabric run` --devices too.",
@@ -74,7 +78,10 @@ def start_others(local_size: int, num_nodes: int) -> Cluster:
     workers = []
     for cluster in others:
         target, directory = _command()
-        target += hydra_folder.overrides_for(cluster.ranks.global_rank)
+        if "hydra" in sys.modules:
+            from fabric._launch.hydra_folder import overrides_for
+
+            target += overrides_for(cluster.ranks.global_rank)
         workers.append(worker.start(target, cluster, {}, directory))
     if workers:
         _BackgroundSupervisor(own.ranks.global_rank, workers, port_holder)
@@ -101,98 +108,71 @@ def _command() -> tuple[list[str], str]:
 class _BackgroundSupervisor:
     """Supervises the other ranks from a thread, since the main one is training, and may be stuck inside torch.
 
-    This process is a rank as well, so its own exceptions and signals count as failures of the job. However it ends,
-    `_finish` waits for the other ranks, and exits with the job's first failure if there was one.
+    This process is a rank as well. `_fail` records its own error, whereupon the thread ends the other ranks. However
+    the job ends, the last call is `_finish`, which reports the first failure and exits with its status. It is made:
+
+    - by the main thread, as the script exits;
+    - by this thread, if the job has failed and the main one does not notice;
+    - by any thread that gives up with `exit_hooks.die`, as the watchdog does.
+
+    Python shows the status of a `sys.exit` to no hook, so the other ranks learn of one at their next collective.
     """
 
     def __init__(self, rank: int, workers: list[Worker], port_holder: socket.socket | None) -> None:
-        self._rank = rank
-        self._workers = workers
+        self._rank, self._workers, self._pid = rank, workers, os.getpid()
         self._port_holder = port_holder  # kept open for as long as the job runs
-        self._pid = os.getpid()
         self._own_failure: Failure | None = None
         self._first_failure: Failure | None = None
-        self._received: list[int] = []
-        self._finish_lock = threading.Lock()
-        # Python writes each signal's number to this pair at once, even while the main thread cannot run a handler.
-        self._signal_reader, self._signal_writer = socket.socketpair()
-        for end in (self._signal_reader, self._signal_writer):
-            end.setblocking(False)
-        if threading.current_thread() is threading.main_thread():
-            signal.set_wakeup_fd(self._signal_writer.fileno())
-            for number in signals.STOP_SIGNALS:
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    signal.signal(number, self._on_stop_signal)
-            signals.reset_in_forked_children()
         self._others_ended = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
-        self._earlier_hook = sys.excepthook
-        sys.excepthook = self._excepthook
-        exit_hooks.report_to(self._on_failure)
+        self._finish_lock = threading.Lock()
+        self._signals = _SignalLog()
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._excepthook
+        exit_hooks.report_to(self._give_up)
         atexit.register(self._at_exit)
-        exit_status.watch(self._on_exit_status, lambda: not self._others_ended.is_set())
-
-    def _on_exit_status(self, status: int) -> None:
-        self._own_failure = self._own_failure or Failure.of_exit(self._rank, status)
-        exit_hooks.mark_failed()
-
-    def _signals(self) -> list[int]:
-        try:
-            numbers = self._signal_reader.recv(64)
-        except BlockingIOError:
-            return self._received
-        self._received += [number for number in numbers if number in (signal.SIGINT, *signals.STOP_SIGNALS)]
-        return self._received
-
-    def _on_stop_signal(self, number: int, _: object) -> None:
-        if os.getpid() != self._pid:
-            return  # a forked helper, which ends when this process does
-        self._own_failure = self._own_failure or Failure.of_signal(number)
-        exit_hooks.mark_failed()
-        sys.exit(128 + number)
-
-    def _excepthook(self, kind: type[BaseException], error: BaseException, trace: object) -> None:
-        if self._earlier_hook is not sys.__excepthook__:
-            self._earlier_hook(kind, error, error.__traceback__)
-        self._own_failure = self._own_failure or Failure.of_error(self._rank, error)
-
-    def _on_failure(self, error: BaseException) -> None:
-        self._own_failure = self._own_failure or Failure.of_error(self._rank, error)
-        self._finish()
+        threading.Thread(target=self._watch, name="fabric supervisor", daemon=True).start()
 
     def _watch(self) -> None:
         self._first_failure = supervise(
-            self._workers,
-            self._signals,
-            grace_period(),
-            lambda: self._own_failure,
-            answer_ctrl_c=not worker.is_supervised(),
+            self._workers, self._signals.read, grace_period(), lambda: self._own_failure, not worker.is_supervised()
         )
         self._others_ended.set()
         if self._first_failure:
-            # The main thread will soon notice that the others have gone, and exit. If it does not, end the process.
-            # If they caught Ctrl-C and exited with status 0, it gets longer, since it may be saving a checkpoint.
+            # If the others caught Ctrl-C and exited with status 0, the main thread may be saving, and gets longer.
             all_well = self._own_failure is None and all(other.poll() == 0 for other in self._workers)
             deadline = time.monotonic() + (grace_period() if all_well else 2)
-            while time.monotonic() < deadline and self._signals().count(signal.SIGINT) < 2:
+            while time.monotonic() < deadline and self._signals.read().count(signal.SIGINT) < 2:
                 time.sleep(0.05)
             self._finish()
 
+    def _fail(self, error: BaseException) -> None:
+        self._own_failure = self._own_failure or Failure.of_error(self._rank, error)
+
+    def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        """Keep the traceback for `_finish`, since this error may be only the effect of another rank's."""
+        if self._earlier_hook is not sys.__excepthook__ or os.getpid() != self._pid:
+            self._earlier_hook(kind, error, trace)
+        self._fail(error)
+
+    def _give_up(self, error: BaseException) -> None:
+        self._fail(error)
+        self._finish()
+
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            if error := getattr(sys, "last_value", None):  # the script may have put its own hook in place of ours
-                self._own_failure = self._own_failure or Failure.of_error(self._rank, error)
-            try:
-                exit_hooks.finish_or_die()
-                self._finish()
-            except KeyboardInterrupt:
-                self._finish()
+        if os.getpid() != self._pid:
+            return  # a fork of this process
+        if error := getattr(sys, "last_value", None):  # the script may have put its own hook in place of ours
+            self._fail(error)
+        try:
+            exit_hooks.finish_or_die()
+            self._finish()
+        except KeyboardInterrupt:  # the thread passes it on to the other ranks
+            self._finish()
 
     def _finish(self) -> None:
         self._others_ended.wait()
         with self._finish_lock:
             failure = self._first_failure or self._own_failure
-            if failure and signal.SIGINT in self._signals():
+            if failure and signal.SIGINT in self._signals.read():
                 failure = Failure.of_signal(signal.SIGINT)
             if failure:
                 exit_hooks.flush()
@@ -200,3 +180,26 @@ class _BackgroundSupervisor:
                 for child in multiprocessing.active_children():
                     child.terminate()
                 os._exit(failure.status)
+
+
+class _SignalLog:
+    """The signals that this process has handled, which the other ranks must get too. It sets no handler.
+
+    Python writes each one's number to a socket at once, even while the main thread cannot run the handler. A signal
+    that has no handler kills this process, and the other ranks' guards then kill them.
+    """
+
+    def __init__(self) -> None:
+        self._received: list[int] = []
+        self._reader, self._writer = socket.socketpair()
+        for end in (self._reader, self._writer):
+            end.setblocking(False)
+        if threading.current_thread() is threading.main_thread():
+            signal.set_wakeup_fd(self._writer.fileno())
+            os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
+
+    def read(self) -> list[int]:
+        """All of them so far."""
+        with contextlib.suppress(BlockingIOError):
+            self._received += [number for number in self._reader.recv(64) if number in (signal.SIGINT, *STOP_SIGNALS)]
+        return self._received

@@ -16,13 +16,15 @@ import torch
 
 from fabric._core import exit_hooks
 from fabric._core.packing import dumps_on_cpu
-from fabric._launch import fork, signals
+from fabric._launch import fork
 from fabric._launch.cluster import Cluster
 from fabric._launch.cores import thread_share
 from fabric._launch.failure import Failure
+from fabric._launch.forwarding import record_signals
+from fabric._launch.rank_main import attach
 from fabric._launch.script import grace_period, is_interactive, plan
 from fabric._launch.supervisor import Worker, supervise
-from fabric._launch.worker import announce, attach, is_supervised
+from fabric._launch.worker import announce, is_supervised
 from fabric.errors import ConfigError, RankFailedError
 
 _Payload = Callable[[], Any] | bytes
@@ -36,7 +38,7 @@ def run(task: Callable[[], Any], start_method: str, local_size: int, num_nodes: 
     # Plain pickle, not multiprocessing's, which would put the tensors in shared memory for all ranks to write to.
     payload = task if start_method == "fork" else _pickled(task)
     clusters, port_holder = plan(local_size, num_nodes)
-    with port_holder or contextlib.nullcontext(), signals.record_signals() as received:
+    with port_holder or contextlib.nullcontext(), record_signals() as received:
         workers = _start_ranks(payload, clusters, start_method, device_type)
         failure = supervise(workers, lambda: received, grace_period(), answer_ctrl_c=not is_supervised())
     if failure is not None:

@@ -39,7 +39,7 @@ class Worker:
     poll: Callable[[], int | None]
     """Gives the exit status, or None while the process runs."""
     channel: Connection
-    """The process sends a pair here: its failure and pickled exception, or None and its pickled result."""
+    """The process sends a pair here: its failure and pickled exception, or None and a message, such as its result."""
     failure: Failure | None = None
     payload: Any = None
 

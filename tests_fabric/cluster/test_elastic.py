@@ -11,7 +11,7 @@ from tests_fabric.helpers.processes import RUN, SLACK
 pytest_plugins = ["tests_fabric.helpers.processes"]
 ADDRESSES = ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
 SAMPLES = 1800
-SPARES_TIMEOUT = 25  # longer than the rendezvous takes to drop a machine that has left
+SPARES_TIMEOUT = 2
 TRAIN = f"""
 import json, os, time
 import torch
@@ -113,3 +113,8 @@ def test_an_error_in_the_save_that_a_new_machine_asks_for_is_shown(place, machin
 def test_without_a_main_address_it_says_that_it_runs_alone(place, machines):
     job = place.start(*machines[0].enter, *RUN, "--num-nodes", "1:2", place.write("empty.py", ""))
     assert "no other machine can join" in job.succeeds()
+
+
+def test_too_few_machines_is_an_error(place, machines):
+    job = run_on(place, machines[0], "3:4", place.write("empty.py", ""), FABRIC_JOIN_TIMEOUT="1")
+    assert "in vain for a round of at least 3 machines" in job.fails()

@@ -15,9 +15,7 @@ pytest_plugins = ["tests_fabric.helpers.processes"]
 
 
 def run_on(place, machines, node, *words, **env):
-    # The first machine knows itself as loopback, as a Debian host knows its own name.
-    address = machines[0].address if node else "127.0.0.1"
-    options = ["--num-nodes", 2, "--node-rank", node, "--main-address", address]
+    options = ["--num-nodes", 2, "--node-rank", node, "--main-address", machines[0].address]
     return place.start(*machines[node].enter, *RUN, *options, *words, **env)
 
 
@@ -47,6 +45,13 @@ def test_ranks_are_numbered_by_machine_and_all_print_the_first_failure(place, ma
     """
     for job in [run_on(place, machines, node, "--devices", 2, place.write("train.py", script)) for node in (0, 1)]:
         assert re.search(r"rank 2: barrier +train.py:5\n +rank 3: all_reduce +train.py:5", job.fails()), job.output
+
+
+def test_a_first_machine_that_is_given_no_particular_address_learns_it_from_the_others(place, machines):
+    script = summing(place)
+    jobs = [run_on(place, machines, 0, "--main-address", "0.0.0.0", script), run_on(place, machines, 1, script)]
+    for node, job in enumerate(jobs):
+        assert f"rank {node}: 3" in job.succeeds()
 
 
 def test_a_cut_wire_ends_both_machines(place, machines):
@@ -146,6 +151,7 @@ def test_pods_that_know_only_their_ranks_find_out_which_share_a_machine_over_ipv
     jobs = []
     for rank, address in enumerate(["localhost", machines[0].address, machines[0].address]):
         env = {"RANK": str(rank), "WORLD_SIZE": "3", "MASTER_ADDR": address, "MASTER_PORT": "23456"}
+        env["KUBERNETES_SERVICE_HOST"] = "set"
         jobs.append(place.start(*machines[rank % 2].enter, *PYTHON, script, **env))
     for job in jobs:
         assert "positions [(0, 2, 0, 2), (0, 1, 1, 2), (1, 2, 0, 2)]" in job.succeeds()

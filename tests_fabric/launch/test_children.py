@@ -15,7 +15,7 @@ from fabric._core.ranks import Ranks
 from fabric._launch import current
 from fabric._launch.cluster import claim_rank, detect
 from tests_fabric.helpers.harness import on_ranks
-from tests_fabric.helpers.processes import RUN
+from tests_fabric.helpers.processes import PYTHON, RUN
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 SRUN = {
@@ -114,3 +114,25 @@ def test_a_rank_behind_a_wrapper_runs_a_script_that_launches_its_own_job(place):
     )
     output = place.start(*RUN, "--devices", 2, "--precision", "64-true", "wrapper.py").succeeds()
     assert "alone: 1" in output and "scored on 3" in output and "trained on 2" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guard", ['__name__ == "__main__"', "True"], ids=["guarded", "unguarded"])
+def test_a_spawned_loader_worker_does_not_launch_the_job_again(place, guard):
+    script = f"""
+    from torch.utils.data import DataLoader
+    from fabric import Fabric
+    from fabric.loggers import CSVLogger
+
+    fabric = Fabric(accelerator="cpu", devices=2, loggers=CSVLogger("logs"))
+    fabric.launch()
+    if {guard}:
+        loader = DataLoader(range(4), num_workers=1, multiprocessing_context="spawn")
+        fabric.print("got", sorted(fabric.gather([batch.item() for batch in fabric.setup_dataloader(loader)])))
+    """
+    job = place.start(*PYTHON, place.write("train.py", script))
+    if guard == "True":
+        job.fails()
+        assert 'put the training code under `if __name__ == "__main__":`' in job.output
+    else:
+        assert "got [0, 1, 2, 3]" in job.succeeds()

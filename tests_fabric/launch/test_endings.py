@@ -62,34 +62,24 @@ def test_the_result_outlives_weights_that_cannot_be_copied_back(monkeypatch, tmp
 
 
 SCRIPT = """
-import atexit, os, sys, tempfile, time
+import os, sys
 from fabric import Fabric
 
-def main():
-    fabric = Fabric(accelerator="cpu", devices=2)
-    fabric.launch()
-    fabric.barrier()
-    if fabric.is_global_zero:
-        global kept, log
-        kept, log = tempfile.NamedTemporaryFile(dir="."), open("log", "w")
-        log.write("once")
-        atexit.register(lambda: print("still there:", os.path.exists(kept.name)) or log.close())
-        return {status}
-    time.sleep({seconds})
-    print("rank 1 has finished")
-
-{ending}
+fabric = Fabric(accelerator="cpu", devices=2)
+fabric.launch()
+fabric.barrier()
+if fabric.is_global_zero:
+    os.register_at_fork(before=lambda: print("forked"))
+    sys.exit(3)
+{rest}
+print("rank 1 has finished")
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ending", "status"), [("sys.exit(main())", 3), ("raise SystemExit(main())", "'no data'"), ("sys.exit(main())", 0)]
-)
-def test_rank_0_exits_while_another_rank_is_busy(ending, status, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT.format(status=status, seconds=600 if status else 3, ending=ending))
+@pytest.mark.parametrize("rest", ["", "fabric.barrier()"])
+def test_the_job_fails_if_rank_0_exits_with_an_error(rest, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT.format(rest=rest))
     result = python("train.py", cwd=tmp_path, timeout=300)
-    assert result.returncode == (1 if isinstance(status, str) else status), result.stderr
-    assert ("rank 1 has finished" in result.stdout) == (status == 0)
-    assert result.stdout.count("still there") == result.stdout.count("still there: True") == 1
-    assert (tmp_path / "log").read_text() == "once"
+    assert result.returncode == (1 if rest else 3), result.stderr
+    assert result.stdout == ("" if rest else "rank 1 has finished\n")

@@ -91,7 +91,8 @@ def test_chaos(place):
     chance = random.Random(kills)
     place.write("slowly", "")
     options = ["--epochs", 2 * kills, "--save-every", 2, "--pace", 0.05]
-    job = place.start(*RUN, "--devices", 3, "--max-restarts", kills, TRAIN, *options)
+    job = place.start(*RUN, "--devices", 3, "--max-restarts", kills, TRAIN, *options, FABRIC_LOG_LEVEL="DEBUG")
+    job.says("ready for a warm restart")
     for kill in range(1, kills + 1):
         pids = place.rank_pids(3)
         for path in place.folder.glob("pid?"):
@@ -106,7 +107,10 @@ def test_chaos(place):
             time.sleep(chance.uniform(0, 0.003))
         os.kill(pids[victim], signal.SIGKILL)
         job.says(f"restart {kill} of")
-        assert f"rank {victim} was killed by SIGKILL" in job.tail(4), job.output
+        assert (
+            f"rank {victim} was killed by SIGKILL"
+            in job.output.rpartition(f"\nfabric: restart {kill} of")[0].splitlines()[-1]
+        ), job.output
         for path in place.folder.glob("saving?"):
             path.unlink()
     (place.folder / "slowly").unlink()

@@ -25,13 +25,13 @@ COPIES = dict(os.environ), list(os.environ.items())  # as fsspec and tqdm make
 SCRIPT = """
 import json, os, random, sys, time
 rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
-assert not {{"heavy", "torch"}} & set(sys.modules) and "SETTING" not in os.environ
+assert "SETTING" not in os.environ
 {before}
 import heavy
 from fabric._launch.worker import end_of_imports
 end_of_imports()
 seen = dict(rank=rank, attempt=attempt, pid=os.getpid(), warm=heavy.IMPORTED_BY != os.getpid(), setting=heavy.SETTING)
-seen.update(draw=random.random(), parent=os.getppid(), args=sys.argv[1:], path=sys.path[0])
+seen.update(draw=random.random(), args=sys.argv[1:], path=sys.path[0])
 {after}
 print(json.dumps(seen))
 time.sleep(1000)
@@ -51,8 +51,8 @@ def ranks_of(job, attempt):
     return sorted((one for one in seen if one["attempt"] == str(attempt)), key=lambda one: one["rank"])
 
 
-def templates(job):
-    return json.loads(re.findall(rf"{READY}.*(\[.*\])", job.output)[-1])
+def server(job):
+    return int(re.findall(rf"{READY}, from process (\d+)", job.output)[-1])
 
 
 def restart(job, attempt=1):
@@ -66,8 +66,7 @@ def test_torch_is_preloaded_with_the_scripts_variables_and_each_rank_draws_its_o
     job = start(place, before=before, after=after).says(READY)
     cold, warm = ranks_of(job, 0), restart(job)
     assert [one["warm"] for one in cold + warm] == [False, False, True, True]
-    assert len(templates(job)) == 1
-    for same in ("threads", "parent", "args", "path"):
+    for same in ("threads", "args", "path"):
         assert warm[0][same] == warm[1][same] == cold[0][same]
     for generator in ("draw", "torch", "numpy"):
         assert warm[0][generator] != warm[1][generator]
@@ -77,24 +76,46 @@ def test_torch_is_preloaded_with_the_scripts_variables_and_each_rank_draws_its_o
     place.empties()
 
 
+def test_a_forked_rank_is_a_main_process_with_what_its_imports_have_set(place):
+    more = "os.environ.setdefault('FROM_IMPORT', 'set')"
+    after = (
+        "import multiprocessing as mp\n"
+        "seen['rest'] = [mp.get_start_method(allow_none=True), mp.parent_process(), mp.current_process().name]\n"
+        "seen['rest'] += [os.environ['FROM_IMPORT'], sys.stdin.fileno(), os.environ['FABRIC_JOB_START']]"
+    )
+    job = start(place, more=more, after=after).says(READY)
+    assert [(one["warm"], one["rest"]) for one in restart(job)] == [(True, ranks_of(job, 0)[0]["rest"])] * 2
+
+
 @pytest.mark.parametrize(
-    "code", [{"before": "os.environ['SETTING'] = rank"}, {"more": "SETTING = os.environ['LOCAL_RANK']"}], ids=str
+    ("code", "reason"),
+    [
+        ({"before": "os.environ['SETTING'] = rank"}, "the ranks set different environment variables"),
+        ({"more": "int(os.environ['LOCAL_RANK'])"}, "importing heavy in advance fails with ValueError"),
+        ({"more": "import random; random.seed(3)"}, "an import seeds a random generator"),
+        ({"more": "import signal; signal.signal(signal.SIGUSR1, print)"}, "an import sets a signal handler"),
+        ({"more": "import threading; threading.Timer(1000, int).start()"}, "an import starts a thread"),
+    ],
+    ids=["variables", "rank", "seed", "handler", "thread"],
 )
-def test_ranks_whose_imports_see_different_variables_get_a_template_each(place, code):
-    job = start(place, **code).says(READY)
-    assert len(templates(job)) == 2
-    assert [(one["warm"], one["setting"]) for one in restart(job)] == [(True, "0"), (True, "1")]
-    os.kill(job.pid, signal.SIGTERM)
-    job.fails()
-    assert not place.pids()
+def test_restarts_are_cold_where_a_fork_would_differ(place, code, reason):
+    job = start(place, **code).says(f"restarts will be cold, because {reason}")
+    assert not any(one["warm"] for one in restart(job))
 
 
-def test_a_seed_and_a_signal_handler_that_an_import_sets_stand(place):
-    more = "import random, signal; random.seed(3); signal.signal(signal.SIGUSR1, lambda *_: print('handled'))"
-    job = start(place, more=more).says(READY)
-    assert [(one["warm"], one["draw"]) for one in restart(job)] == [(True, ranks_of(job, 0)[0]["draw"])] * 2
-    os.kill(job.pid, signal.SIGUSR1)
-    job.says("handled", 2)
+def test_what_the_script_imports_after_its_launch_is_preloaded_too(place):
+    for number in range(60):
+        place.write(f"lazy/part{number}.py", "import os\nIMPORTED_BY = os.getpid()")
+    after = (
+        "while not os.path.exists('go'): time.sleep(0.02)\n"
+        "parts = [__import__(f'lazy.part{number}', fromlist=['_']) for number in range(60)]\n"
+        "seen['lazy'] = parts[0].IMPORTED_BY != os.getpid()"
+    )
+    job = start(place, "--preload", "lazy", after=after).says(READY)
+    first = server(job)
+    place.write("go", "")
+    job.says(READY, 2)
+    assert first not in place.pids() and [one["lazy"] for one in restart(job)] == [True, True]
 
 
 def test_a_script_that_sets_another_value_after_the_restart_starts_cold(place):
@@ -103,29 +124,35 @@ def test_a_script_that_sets_another_value_after_the_restart_starts_cold(place):
     job.says("restarts will be cold, because the script sets other environment variables")
 
 
-def test_an_import_that_starts_a_thread_is_not_forked(place):
-    job = start(place, more="import threading, time; threading.Thread(target=time.sleep, args=[1000]).start()")
-    job.says("restarts will be cold, because an import starts a thread")
+def test_a_job_outlives_its_fork_server(place):
+    job = start(place).says(READY)
+    os.kill(server(job), signal.SIGKILL)
+    job.says("restarts will be cold, because the fork server has ended")
     assert not any(one["warm"] for one in restart(job))
 
 
-def test_a_job_outlives_its_template(place):
-    job = start(place).says(READY)
-    warm = restart(job)
-    os.kill(templates(job)[0], signal.SIGKILL)
-    job.says("restarts will be cold, because the process that held the imports has ended")
-    assert {one["pid"] for one in warm} <= set(place.pids())
-    assert not any(one["warm"] for one in restart(job, 2))
-
-
-def test_a_rank_whose_template_dies_before_it_has_told_of_the_fork_never_runs(place):
-    more = (
-        "import time\ndef die():\n    if os.getpid() == IMPORTED_BY: time.sleep(0.5); os._exit(1)\n"
-        "os.register_at_fork(after_in_parent=die)"
+def test_forked_ranks_can_save_when_a_scheduler_signals_every_process(place):
+    before = (
+        "import signal\ndef save(*_):\n"
+        "    signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(1); print('saved'); sys.exit()\n"
+        "if attempt == '1': signal.signal(signal.SIGTERM, save)"
     )
-    job = start(place, more=more).says(READY)
-    assert [one["warm"] for one in restart(job)] == [False, False]
-    os.kill(job.pid, signal.SIGKILL)
+    job = start(place, before=before).says(READY)
+    assert all(one["warm"] for one in restart(job))
+    place.signal_all(signal.SIGTERM)
+    assert job.succeeds().count("saved") == 2
+    place.empties()
+
+
+def test_a_forked_rank_ends_as_a_python_program_does(place):
+    after = (
+        "import atexit; atexit.register(print, 'exit handler', attempt)\n"
+        "heavy.file = open(f'log{attempt}{rank}', 'w'); heavy.file.write('kept')\n"
+        "if attempt == '1': print(json.dumps(seen)); sys.exit()"
+    )
+    job = start(place, after=after).says(READY)
+    assert all(one["warm"] for one in restart(job))
+    assert job.succeeds().count("exit handler 1") == 2 and (place.folder / "log10").read_text() == "kept"
     place.empties()
 
 
@@ -140,12 +167,6 @@ def test_a_forked_rank_that_fails_says_why_and_its_open_files_are_written(place)
     assert re.search(r"rank 0 failed at train.py:\d+ with AssertionError: why", job.output)
     assert (place.folder / "log10").read_text() == "kept"
     assert "finalized on rank 0" in job.output
-
-
-def test_the_last_restart_is_warm_and_ends_the_template(place):
-    job = start(place, "--max-restarts", 1).says(READY)
-    assert all(one["warm"] for one in restart(job))
-    job.until(lambda: templates(job)[0] not in place.pids())
 
 
 def test_it_can_be_turned_off(place):
