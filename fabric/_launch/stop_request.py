@@ -87,7 +87,7 @@ def _listen_off_the_main_thread() -> None:
         faulthandler.register(number, _pipe[1], all_threads=False, chain=callable(signal.getsignal(number)))
 
 
-def _give_back(numbers: Sequence[int] = STOP_SIGNALS) -> None:
+def _give_back(numbers: Sequence[signal.Signals] = STOP_SIGNALS) -> None:
     global _pipe, _requested
     _requested = _has_had_signal()
     if _pipe is not None:

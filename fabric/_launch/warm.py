@@ -55,10 +55,12 @@ class _Server:
         ours, theirs = _CONTEXT.Pipe()
         with ours, self._request:
             try:
+                trial = _CONTEXT.Process(target=template.probe, args=(theirs,), daemon=True)
                 with theirs:
-                    _CONTEXT.Process(target=template.probe, args=(theirs,), daemon=True).start()
+                    trial.start()
                 self.pid = ours.recv()
                 self.problem = ours.recv()
+                trial.join()
             except (EOFError, OSError):
                 self.problem = "an import computes with several threads" if self.pid else "the fork server has ended"
         if self.problem is None:
