@@ -36,14 +36,14 @@ for step in itertools.count():
     if step == 0 and not resumed:
         fabric.checkpoint("checkpoints", state, step=1)
     if step == 1 and fabric.global_rank == 1:
-        time.sleep(0.5)  # for the launcher to learn of the last imports
+        time.sleep(2.5)  # for the launcher to learn of the last imports
         print("training", flush=True)
 """
 IMPORTS = {"torch": "", "transformers": "from transformers import LlamaForCausalLM"}
 FABRIC = ["-m", "fabric", "run", "--devices", "2", "--max-restarts", "1"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 WARM = "fabric run"
-READY = r"(?s)ready for a warm restart, from process\(es\) \[([\d, ]+)\](?!.*making more imports)"
+READY = r"(?s)ready for a warm restart, from process (\d+)\n(?!.*making more imports)"
 
 
 @dataclass
@@ -81,8 +81,7 @@ def trial(launcher: list[str], imports: str, is_warm: bool) -> Trial:
             victim = int(read_until(r"stepped (\d+)\n")[1])
             cold_start = time.perf_counter() - start
             read_until("training")
-            templates = read_until(READY)[1].split(",") if is_warm else []
-            memory = sum(private_mib(int(pid)) for pid in templates)
+            memory = private_mib(int(read_until(READY)[1])) if is_warm else 0
             lines.clear()
             start = time.perf_counter()
             os.kill(victim, signal.SIGKILL)
