@@ -27,7 +27,7 @@ class Output:
     """The destinations of this machine's ranks, over all attempts."""
 
     def __init__(self, log_dir: str | None, tag: bool) -> None:
-        self.is_relayed = log_dir is not None or tag
+        self._is_relayed = log_dir is not None or tag
         self._folder = None if log_dir is None else _make_folder(log_dir)
         self._tag = tag
         self._logs: dict[int, _LogFile] = {}
@@ -36,7 +36,7 @@ class Output:
     @contextlib.contextmanager
     def streams(self, cluster: Cluster) -> Iterator[tuple[int, int]]:
         """The descriptors for a new rank's stdout and stderr. Start the rank inside this block."""
-        if not self.is_relayed:
+        if not self._is_relayed:
             yield 1, 2
             return
         rank = cluster.ranks.global_rank

@@ -16,7 +16,6 @@ from fabric._launch.rank_main import MAY_RESTART
 from fabric._launch.rounds import Machines, OneMachine, Options, Round
 from fabric._launch.starter import Starter
 from fabric._launch.supervisor import Worker, supervise
-from fabric._launch.worker import IS_RELAYED
 
 
 def run(
@@ -38,8 +37,6 @@ def run(
         machines = FixedMachines(options, options.num_nodes) if options.num_nodes > 1 else OneMachine(options)
 
     env = {**env, **identity.environment(machines.identity), "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts)}
-    if output.is_relayed:
-        env[IS_RELAYED] = "1"
     if may_restart := options.max_restarts > 0 or isinstance(options.num_nodes, range):
         env[MAY_RESTART] = "1"
     starter = Starter(target, env, output)

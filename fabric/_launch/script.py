@@ -15,7 +15,6 @@ from types import TracebackType
 
 import fabric
 from fabric._core import exit_hooks
-from fabric._core.log import logger
 from fabric._core.ranks import Ranks
 from fabric._launch import worker
 from fabric._launch.cluster import LAUNCH, Cluster, drop_inherited_job
@@ -39,12 +38,6 @@ def grace_period() -> float:
 
 def plan(local_size: int, num_nodes: int) -> tuple[list[Cluster], socket.socket | None]:
     """The ranks that this machine is to start, and the socket that holds their port."""
-    if os.environ.pop(worker.IS_RELAYED, None) and local_size > 1:
-        logger.info(
-            "the script starts its %d ranks itself, so --log-dir and --tag-output take them all for one. Give "
-            "`fabric run` --devices too.",
-            local_size,
-        )
     drop_inherited_job()
     port = number_in(os.environ, "MASTER_PORT", 0)
     attempt = number_in(os.environ, "TORCHELASTIC_RESTART_COUNT", 0)

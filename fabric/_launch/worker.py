@@ -12,8 +12,6 @@ from fabric._launch.cores import thread_share
 from fabric._launch.failure import Failure
 from fabric._launch.supervisor import Worker
 
-IS_RELAYED = "FABRIC_RELAYS_OUTPUT"
-"""An environment variable that tells a rank that `fabric run` tags or logs its output."""
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # Only fabric is taken from its folder. That may be site-packages, which must not come before Python's own modules.
 _BOOT = f"""

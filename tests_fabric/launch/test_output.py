@@ -102,12 +102,6 @@ def test_breakpoint_works_on_a_terminal(place, options):
     os.close(theirs)
 
 
-def test_ranks_that_the_script_starts_are_not_passed_off_as_one(place):
-    script = place.write("train.py", "from fabric._launch.script import plan\nplan(2, 1)")
-    assert "--devices too" in place.start(*RUN, "--tag-output", script).succeeds()
-    assert not place.start(*RUN, script).succeeds()
-
-
 def test_a_later_job_starts_on_a_line_of_its_own(place):
     script = place.write("train.py", "print('50%', end='')")
     for _ in range(2):
