@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +31,6 @@ from fabric._core.seeds import seed_everything
 from fabric._core.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup, check_loader
-from fabric._launch import signals
-from fabric._launch.environment import ClusterEnvironment
 from fabric._lightning.hints import with_hints
 from fabric._lightning.table import FABRIC_ATTRIBUTES
 from fabric._parallel.deferred import deferred_parameters
@@ -49,6 +47,9 @@ from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
 from fabric.loggers import LogQueue
 from fabric.strategies import COPY_FABRICS, Strategy
+
+if TYPE_CHECKING:
+    from fabric._launch.environment import ClusterEnvironment
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -113,7 +114,7 @@ class Fabric:
         devices: int | str | Sequence[int] = "auto",
         num_nodes: int = _ONE_NODE,
         precision: PrecisionName | None = None,
-        plugins: Precision | ClusterEnvironment | Sequence[Precision | ClusterEnvironment] | None = None,
+        plugins: "Precision | ClusterEnvironment | Sequence[Precision | ClusterEnvironment] | None" = None,
         callbacks: Any = None,
         loggers: Any = None,
     ) -> None:
@@ -266,20 +267,27 @@ class Fabric:
             self._log_queue.before_spawn()
             return _job.spawn(self._strategy, self._run, (function, *args), kwargs)
         _job.start_here(self._strategy)
-        return self._run(function, *args, **kwargs)
+        if function is None:
+            return self._run(None)
+        from fabric._launch import stop_request
+
+        with stop_request.until_end(self, has_other_ranks=self.world_size > 1):
+            return self._run(function, *args, **kwargs)
 
     def _run(self, function: Callable[..., T] | None, /, *args: Any, **kwargs: Any) -> T | None:
         self._share_log_folders()
         return None if function is None else function(self, *args, **kwargs)
 
     def _share_log_folders(self) -> None:
-        if not ranks_have_roles():  # or the other ranks' Fabrics may have no loggers, and not answer
+        # A spawned loader worker has not started. With roles, the other ranks' Fabrics may have no loggers.
+        if self._strategy.started and not ranks_have_roles():
             self._log_queue.start()
 
     def should_stop(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. All ranks must call this, and all get the same answer.
 
-        After the first call, those signals no longer end the process. The loop can then save a checkpoint and exit.
+        From the first call until the job ends, those signals do not end the process, so the loop can save and exit.
+        The program's own handlers for them are still called.
 
         Example:
             ```python
@@ -289,8 +297,9 @@ class Fabric:
                     break
             ```
         """
-        signals.listen_for_stop()
-        return self._strategy.comm.any("should_stop", signals.stop_requested())
+        from fabric._launch import stop_request
+
+        return self._strategy.comm.any("should_stop", stop_request.is_requested(self))
 
     # Setting up
 

@@ -18,7 +18,6 @@ from fabric._comm import group
 from fabric._core.config import LAUNCHER_DEVICE_MASK, PRECISIONS, Config, choose, device_count, device_mask
 from fabric._core.precision import Precision
 from fabric._launch.cluster import FABRIC_RUN, LAUNCH, SCRIPTS_GROUP, Cluster, sign_of_other_processes
-from fabric._launch.environment import ClusterEnvironment, cluster_of, describes_cluster
 from fabric.accelerators import Accelerator, accelerator_named
 from fabric.errors import ConfigError
 from fabric.strategies import SingleDeviceStrategy, Strategy, strategy_named
@@ -49,6 +48,8 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
     # `job` is what launched this process. `cluster` is the same, unless this Fabric does not run on that job's ranks.
     job = group.find_cluster()
     if environment is not None:
+        from fabric._launch.environment import cluster_of
+
         job = cluster_of(environment, job, _device_count(config), config.num_nodes)
     beside_gpus = _is_cpu_fabric_in_gpu_job(accelerator, config)
     cluster = None if job is None or _runs_alone(job, strategy, config, beside_gpus) else job
@@ -150,8 +151,12 @@ def _with_variables(config: Config, accelerator: Any, strategy: Any, plugin: Pre
     return config.with_variables(sorted(names))
 
 
-def _sort_plugins(plugins: Any, precision: Any) -> tuple[Precision | None, ClusterEnvironment | None]:
+def _sort_plugins(plugins: Any, precision: Any) -> tuple[Precision | None, Any]:
     given = _as_list(plugins)
+    if not given:
+        return None, None
+    from fabric._launch.environment import describes_cluster
+
     precisions = [plugin for plugin in given if isinstance(plugin, Precision)]
     environments = [plugin for plugin in given if describes_cluster(plugin)]
     if len(precisions) > 1 or len(environments) > 1 or len(precisions) + len(environments) != len(given):

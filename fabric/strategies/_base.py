@@ -21,7 +21,7 @@ from fabric._core.config import choose, refuse_arguments
 from fabric._core.log import logger
 from fabric._core.precision import Precision
 from fabric._core.ranks import Ranks
-from fabric._launch import current, spawn
+from fabric._launch import current
 from fabric._launch.cluster import LAUNCH, Cluster
 from fabric._lightning.hints import with_hints
 from fabric._lightning.table import STRATEGY_ATTRIBUTES, STRATEGY_HOOKS
@@ -182,6 +182,8 @@ class Strategy:
 
     def spawn(self, task: Callable[[], T]) -> T:
         """Run `task` in a new process for each rank of this machine, and return the first one's result."""
+        from fabric._launch import spawn
+
         ranks = self.ranks
         return spawn.run(task, self.start_method, ranks.local_size, ranks.num_nodes, device_type=self.root_device.type)
 

@@ -16,7 +16,7 @@ from fabric._comm.communicator import Communicator
 from fabric._core import exit_hooks
 from fabric._core.config import choose
 from fabric._core.ranks import Ranks
-from fabric._launch import current, spawn
+from fabric._launch import current
 from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, detect
 from fabric._launch.script import is_interactive
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
@@ -87,6 +87,8 @@ class XLAStrategy(Strategy):
                 "process or kernel, and keep every XLA tensor and call inside the launched function."
             )
         processes = tpu.num_local_processes() if device_kind() == "TPU" else 1
+        from fabric._launch import spawn
+
         return spawn.run(partial(_run_replicas, task), self.start_method, processes, 1)
 
     @override
