@@ -32,8 +32,6 @@ from fabric._core.precision import Precision
 from fabric._core.seeds import seed_everything
 from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup, check_loader
-from fabric._launch import signals
-from fabric._launch.environment import ClusterEnvironment
 from fabric._parallel.placement import keep_tied
 from fabric._resolve import resolve
 from fabric._step.engine import GradientEngine
@@ -58,6 +56,9 @@ if TYPE_CHECKING:
 
 if TYPE_CHECKING:
     from fabric._checkpoint.raw_loading import LoadResult
+
+if TYPE_CHECKING:
+    from fabric._launch.environment import ClusterEnvironment
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -104,7 +105,7 @@ class Fabric:
         devices: int | str | Sequence[int] = "auto",
         num_nodes: int | None = None,
         precision: PrecisionName | None = None,
-        plugins: Precision | ClusterEnvironment | Sequence[Precision | ClusterEnvironment] | None = None,
+        plugins: "Precision | ClusterEnvironment | Sequence[Precision | ClusterEnvironment] | None" = None,
         callbacks: Any = None,
         loggers: Any = None,
     ) -> None:
@@ -260,14 +261,20 @@ class Fabric:
                 self._log_queue.before_spawn()
             return _job.spawn(self._strategy, self._run, (function, *args), kwargs)
         _job.start_here(self._strategy)
-        return self._run(function, *args, **kwargs)
+        if function is None:
+            return self._run(None)
+        from fabric._launch import stop_request
+
+        with stop_request.until_end(self, has_other_ranks=self.world_size > 1):
+            return self._run(function, *args, **kwargs)
 
     def _run(self, function: Callable[..., T] | None, /, *args: Any, **kwargs: Any) -> T | None:
         self._share_log_folders()
         return None if function is None else function(self, *args, **kwargs)
 
     def _share_log_folders(self) -> None:
-        if self._has_shared_log_folders or ranks_have_roles():  # with roles, other ranks may have no loggers to answer
+        # A spawned loader worker has not started. With roles, the other ranks' Fabrics may have no loggers.
+        if self._has_shared_log_folders or not self._strategy.started or ranks_have_roles():
             return
         self._has_shared_log_folders = True
         if self.world_size > 1 and (rank_zero := sys.modules.get("lightning_utilities.core.rank_zero")):
@@ -278,7 +285,8 @@ class Fabric:
     def should_stop(self) -> bool:
         """Whether any rank has had SIGTERM or SIGUSR1. All ranks must call this, and all get the same answer.
 
-        After the first call, those signals no longer end the process. The loop can then save a checkpoint and exit.
+        From the first call until the job ends, those signals do not end the process, so the loop can save and exit.
+        The program's own handlers for them are still called.
 
         Example:
             ```python
@@ -288,8 +296,9 @@ class Fabric:
                     break
             ```
         """
-        signals.listen_for_stop()
-        return self._strategy.comm.any("should_stop", signals.stop_requested())
+        from fabric._launch import stop_request
+
+        return self._strategy.comm.any("should_stop", stop_request.is_requested(self))
 
     # Setting up
 
