@@ -1,29 +1,50 @@
-"""Naming what a loop does to sharded parameters that torch would get wrong in silence."""
+"""Refusing what torch would get wrong in silence when a loop treats sharded parameters as plain ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fabric._core import graphs, shards, torch_private
+from fabric._core import shards, torch_private
 from fabric.errors import UsageError
 
+FULL_PARAMETERS = "`with fabric.full_parameters(model):`"
 
-def check_not_replaced(records: Iterable[Any]) -> None:
-    """FSDP puts its own parameter into each module whenever it gathers or frees one, over whatever is there."""
-    for record in records:
-        for module, name in torch_private.fsdp_slots(record):
-            found = torch_private.parameter_slots(module).get(name)
-            if torch_private.fsdp_has_made(record, found):
-                continue
-            if shards.is_sharded(found) and torch_private.fsdp_gathered(record) is None:
-                continue  # FSDP adopts it at the first forward
-            raise UsageError(
-                f"{type(module).__name__}.{name} was replaced or removed after FSDP had sharded it, as an assignment, "
-                "pruning, a parametrization or functional_call does, and FSDP would put the old one back. Do that "
-                "before set-up, replace the whole layer, or use strategy='ddp_sharded'."
-            )
+
+class OwnHook(partial[Any]):
+    """A gradient hook that fabric has put on a shard, and that is meant for the shard alone."""
+
+
+def users_hooks(shard: Tensor) -> list[Callable[..., Any]]:
+    """The other gradient hooks of a shard."""
+    return [hook for hook in torch_private.gradient_hooks(shard) if not isinstance(hook, OwnHook)]
+
+
+def run_users_hooks(shard: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient hook of a tensor that stands in for a shard, which autograd would otherwise never reach."""
+    for hook in users_hooks(shard):
+        if (changed := hook(gradient)) is not None:
+            gradient = changed.to(gradient.dtype)
+    return gradient
+
+
+def refuse_direct_gradient(gradient: Tensor) -> None:
+    """The hook of a shard. Such a gradient has only this rank's loss in it, and races with FSDP's own reduction."""
+    raise UsageError(
+        "This loss uses FSDP's shards outside a forward, as a penalty on the weights does, and their gradients would "
+        f"not be averaged. Compute that term inside {FULL_PARAMETERS}, or use the optimizer's weight_decay."
+    )
+
+
+def refuse_second_order() -> None:
+    """Called in a backward pass. FSDP frees the weights that its graph would need, and DTensor drops terms from it."""
+    if torch.is_grad_enabled():
+        raise UsageError(
+            "A backward pass with create_graph=True, as for a gradient penalty, cannot go through a sharded model. "
+            f"Run the forward and autograd.grad inside {FULL_PARAMETERS}, or use strategy='ddp_sharded'."
+        )
 
 
 class DataAssignments:
@@ -39,7 +60,7 @@ class DataAssignments:
         return parameter.untyped_storage(), vars(shards.to_local(parameter)), parameter.shape
 
     def check(self) -> None:
-        """Called before each forward."""
+        """Called before anything reads the shards."""
         for parameter, (storage, shard, shape) in self._marks.items():
             has_same_shard = vars(shards.to_local(parameter)) is shard
             if has_same_shard and parameter.untyped_storage() is storage:
@@ -54,31 +75,6 @@ class DataAssignments:
                 )
             raise UsageError(  # `parameter.data -= step` would be right, but nothing tells it from the other
                 f"{self._names[parameter]!r} is sharded, and torch drops the values that are assigned to its `.data`. "
-                "Write p.data.copy_(new) for `p.data = new`, and p.data.sub_(step) for `p.data -= step`."
+                f"Make the change inside {FULL_PARAMETERS}, or write p.data.copy_(new) for `p.data = new`, and "
+                "p.data.sub_(step) for `p.data -= step`."
             )
-
-
-class TensorParallelPasses:
-    """Where DTensor redistributes a gradient it drops that gradient's graph, so second derivatives would lack terms."""
-
-    def __init__(self) -> None:
-        self._has_created_graph = False
-
-    def watch(self, output: Any) -> None:
-        """Called with the output of each forward."""
-        for tensor in graphs.differentiable(output):
-            tensor.register_hook(self._on_backward)
-
-    def _on_backward(self, gradient: Tensor) -> None:
-        if torch.is_grad_enabled():
-            self._has_created_graph = True
-        elif self._has_created_graph:
-            self.reset()
-            raise UsageError(
-                "This loss is built on a gradient (create_graph=True), but torch cannot differentiate twice through "
-                "tensor-parallel layers. Use strategy='fsdp' or 'ddp_sharded' for this model."
-            )
-
-    def reset(self) -> None:
-        """Called after each pass that has given the parameters their gradients."""
-        self._has_created_graph = False

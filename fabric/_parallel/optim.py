@@ -1,17 +1,13 @@
 """How one optimizer's step is taken across ranks, and what a checkpoint must hold of it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import override
 
-from fabric._core import shards, tree
-from fabric._quantization import optimizer_state
-from fabric.errors import ConfigError
+from fabric._core import tree
 
 Homes = dict[Tensor, tuple[nn.Module, str]]
 """For each parameter that is in a module, that module and its name there."""
@@ -95,52 +91,3 @@ class OptimizerStep:
 
     def load_extra_state(self, common: Any, own: Any) -> None:
         """The reverse of `extra_state`. Either part is None if the checkpoint has none that fits this job."""
-
-
-class DTensorStep(OptimizerStep):
-    """Parameters are DTensors, and each rank steps its own shards."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer)
-        self._is_mixing = False
-        # transformers and others have an Adafactor of their own, which would fail deep inside DTensor.
-        is_adafactor = any(kind.__name__ == "Adafactor" for kind in type(optimizer).__mro__)
-        if is_adafactor or isinstance(optimizer, torch.optim.LBFGS):
-            raise ConfigError(
-                f"{type(optimizer).__name__} keeps statistics of whole parameters, and here a rank holds only a part "
-                "of each. Use an element-wise optimizer such as AdamW, or strategy 'ddp' (Adafactor: 'ddp_sharded')."
-            )
-        self._is_bitsandbytes = any(map(optimizer_state.is_bitsandbytes, optimizers_in(optimizer)))
-        self._check_kernels()
-
-    def _check_kernels(self) -> None:
-        if self._is_bitsandbytes and any(map(shards.is_sharded, parameters_of(self.optimizer))):
-            raise ConfigError(
-                f"bitsandbytes' {type(self.optimizer).__name__} cannot step sharded parameters. Use "
-                "torchao.optim.AdamW8bit, which can, or strategy 'ddp' or 'ddp_sharded'."
-            )
-
-    @contextmanager
-    def _mixing_tensors(self) -> Iterator[None]:
-        """One fused call may get plain tensors beside sharded ones. torch's context for that cannot be nested."""
-        from torch.distributed.tensor.experimental import implicit_replication
-
-        was_mixing, self._is_mixing = self._is_mixing, True
-        try:
-            with nullcontext() if was_mixing else implicit_replication():
-                yield
-        finally:
-            self._is_mixing = was_mixing
-
-    @override
-    def clearing(self) -> AbstractContextManager[Any]:
-        return self._mixing_tensors()
-
-    @override
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        self._check_kernels()  # again, since the model may have been set up after the optimizer
-        if optimizer_state.quantizes_state(self.optimizer):
-            optimizer_state.create_bfloat16_shards(self.optimizer)
-        with self._mixing_tensors():
-            yield

@@ -48,7 +48,7 @@ def match_across_ranks(step: OptimizerStep, modules: Sequence[nn.Module], comm: 
     """
     optimizer = step.optimizer
     held = set(parameters_of(optimizer))
-    # After a forward, FSDP may be showing other tensors than its shards, so the earlier names are kept.
+    # Inside `full_parameters` a module holds other tensors than its shards, so the earlier names are kept.
     earlier = {parameter: home for parameter, home in step.homes.items() if parameter in held and home[0] in modules}
     step.homes = earlier | find_homes(optimizer, modules)
     used = {module for module, _ in step.homes.values()}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from typing_extensions import override
 
 from fabric._core import shards, torch_private
@@ -42,8 +43,6 @@ class TensorParallel:
 
     def split_layers(self, block: nn.Module) -> None:
         """Split the layers in a block, which moves this rank's part of them to the device."""
-        from torch.distributed.tensor.parallel import parallelize_module
-
         before = [(slots, parameter.requires_grad) for parameter, slots in param_owners(block).items()]
         for layer in list(block.modules()):
             if (split := self._layers.pop(layer, None)) is not None:
@@ -64,8 +63,6 @@ class TensorParallel:
 
 def _layers_in(module: Any, split: Split) -> Iterator[tuple[nn.Module, Split]]:
     """The module itself or, if peft has wrapped it, the layers in it that hold the dimension that is split."""
-    from torch.distributed.tensor.parallel import ColwiseParallel
-
     children = torch_private.child_slots(module)
     if "modules_to_save" in children:
         layers = [module.original_module, *module.modules_to_save.values()]

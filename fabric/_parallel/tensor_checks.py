@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from typing_extensions import override
 
 from fabric._core import tree
@@ -29,8 +30,6 @@ _FUSED = (
 
 def check_layer(layer: Any, split: Split, size: int) -> None:
     """Raise unless torch's style can split this layer among `size` ranks."""
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
-
     name, style = split
     if not isinstance(style, ColwiseParallel | RowwiseParallel):
         return

@@ -1,4 +1,4 @@
-"""Pickling a parallelized module as the plain module that it was before set-up.
+"""Running or pickling a parallelized module as the plain module that it was before set-up.
 
 FSDP, tensor parallelism and activation checkpointing change a module in place: they swap its class, add hooks, and wrap
 its methods. These additions hold process groups and closures, which cannot be pickled and mean nothing outside the job.
@@ -8,6 +8,8 @@ They are told from the user's own hooks and attributes by the Python module in w
 import functools
 import sys
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -28,10 +30,28 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
     return next(base for base in type(module).__mro__ if fsdp is None or not issubclass(base, fsdp.FSDPModule))
 
 
+@contextmanager
+def without_forward_hooks(modules: Iterable[nn.Module], packages: tuple[str, ...]) -> Iterator[None]:
+    """A context in which the modules' forward hooks from these packages do nothing. They keep their order."""
+    dicts = [hooks for module in modules for hooks in torch_private.forward_hook_dicts(module)]
+    found = [(hooks, key, hook) for hooks in dicts for key, hook in hooks.items() if _is_defined_in(hook, packages)]
+    try:
+        for hooks, key, _ in found:
+            hooks[key] = _do_nothing
+        yield
+    finally:
+        for hooks, key, hook in found:
+            hooks[key] = hook
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
 def reduce_as_plain_module(module: nn.Module) -> Any:
     """A value for `Pickler.reducer_override`. It is NotImplemented for a module that set-up has not changed."""
     module_class = plain_class(module)
-    if module_class is not type(module):  # a forward with no backward leaves gathered copies in place of the parameters
+    if module_class is not type(module):  # a direct call of the original may have left gathered copies in it
         module.reshard()  # type: ignore[operator]
 
     removed, replaced = set(), _without_added_hooks(module)

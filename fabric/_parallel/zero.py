@@ -8,7 +8,7 @@ owner then broadcasts its parameters. That is right only for an optimizer that t
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +18,12 @@ from fabric._comm.communicator import Communicator
 from fabric._core import tree
 from fabric._core.quantized import is_quantized
 from fabric._parallel.optim import OptimizerStep, parameters_of
-from fabric.errors import CheckpointError
+from fabric.errors import CheckpointError, UsageError
+
+_ONLY_A_SHARD = (
+    "Under ZeRO, optimizer.state_dict() holds only the state that this rank keeps. To save all of it, call "
+    "fabric.save(path, {'model': model, 'optimizer': optimizer}) on every rank."
+)
 
 
 def has_state_by_parameter(optimizer: Optimizer) -> bool:
@@ -26,6 +31,23 @@ def has_state_by_parameter(optimizer: Optimizer) -> bool:
     saved = optimizer.state_dict()
     others = [value for key, value in saved.items() if key not in ("state", "param_groups")]
     return "state" in saved and not any(isinstance(leaf, Tensor | dict) for _, leaf in tree.leaves(others))
+
+
+class StateOnAnotherRank(dict[str, Any]):
+    """An empty entry of a state dict, which keeps `torch.save` from passing one rank's shard off as the whole."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise UsageError(_ONLY_A_SHARD)
+
+    @override
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UsageError(_ONLY_A_SHARD)
+
+    def __copy__(self) -> "StateOnAnotherRank":
+        return StateOnAnotherRank()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StateOnAnotherRank":
+        return StateOnAnotherRank()
 
 
 class ZeROStep(OptimizerStep):
@@ -96,9 +118,15 @@ class ZeROStep(OptimizerStep):
 
     @override
     def on_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """This rank's shard. A save merges those of all ranks."""
-        foreign = {index for index, parameter in enumerate(parameters_of(self.optimizer)) if not self.owns(parameter)}
-        return {**state_dict, "state": {key: state for key, state in state_dict["state"].items() if key not in foreign}}
+        """This rank's shard, with a stand-in for each entry that another rank has. A save merges those of all ranks."""
+        state = dict(state_dict["state"])
+        has_state = any(state.values())
+        for index, parameter in enumerate(parameters_of(self.optimizer)):
+            if not self.owns(parameter):
+                state.pop(index, None)
+                if has_state and parameter.requires_grad:
+                    state[index] = StateOnAnotherRank()
+        return {**state_dict, "state": state}
 
     @override
     def check_is_whole(self, state_dict: Any) -> None:

@@ -18,7 +18,6 @@ from fabric._core.config import choose
 from fabric._core.shards import is_sharded
 from fabric._core.weight_dtypes import HALF_DTYPES
 from fabric._parallel import wrap_policy
-from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._quantization.setup import split_for_fsdp
@@ -212,6 +211,8 @@ class FSDPStrategy(Strategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
+        from fabric._parallel.dtensor import DTensorGradSync  # it imports FSDP, which is slow
+
         return DTensorGradSync(module, self.mesh, self.accumulate_unsharded)
 
 

@@ -10,10 +10,8 @@ from typing_extensions import override
 
 from fabric._core import mesh_sizes
 from fabric._core.log import logger
-from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
-from fabric._parallel.tensor import TensorParallel, TensorParallelGradSync
 from fabric._parallel.tensor_plan import Plan, check_plan
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies._fsdp import FSDPStrategy
@@ -123,6 +121,8 @@ class MeshStrategy(FSDPStrategy):
 
     @override
     def parallelize(self, module: nn.Module) -> nn.Module:
+        from fabric._parallel.tensor import TensorParallel  # it imports FSDP, which is slow
+
         sizes, mesh = self.sizes, self._parameter_mesh
         fsdp_mesh = mesh["replicate", "shard"] if sizes["replicate"] > 1 else mesh["shard"]
         self._checkpoint_activations(module)
@@ -141,8 +141,11 @@ class MeshStrategy(FSDPStrategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
-        kind = TensorParallelGradSync if self.sizes["tensor"] > 1 else DTensorGradSync
-        return kind(module, self.mesh, self.accumulate_unsharded)
+        from fabric._parallel.tensor import TensorParallelGradSync
+
+        if self.sizes["tensor"] == 1:
+            return super().grad_sync(module)
+        return TensorParallelGradSync(module, self.mesh, self.accumulate_unsharded)
 
     @override
     def describe_layout(self) -> str:

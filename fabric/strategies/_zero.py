@@ -1,6 +1,5 @@
 """ZeRO stage 1: DDP, with the optimizer's state divided among the ranks."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from fabric.strategies._ddp import DDPStrategy
 
 
 class ZeROStrategy(DDPStrategy):
-    """DDP with the optimizer state divided among the ranks. Takes the arguments of `DDPStrategy`, and one more.
+    """DDP with the optimizer state divided among the ranks.
 
     Args:
         per_parameter: Say that your optimizers step each parameter by itself, with no norm or stack of several, so
             that their state may be sharded. Without it, only torch's optimizers and well-known ones are sharded.
+        **options: Those of `DDPStrategy`.
 
     Example:
         ```python
@@ -30,25 +30,8 @@ class ZeROStrategy(DDPStrategy):
 
     name = "ddp_sharded"
 
-    def __init__(
-        self,
-        *,
-        process_group_backend: str | None = None,
-        timeout: timedelta | None = None,
-        start_method: str = "popen",
-        overlap: bool = True,
-        process_group: Any = None,
-        per_parameter: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            process_group_backend=process_group_backend,
-            timeout=timeout,
-            start_method=start_method,
-            overlap=overlap,
-            process_group=process_group,
-            **kwargs,
-        )
+    def __init__(self, *, per_parameter: bool = False, **options: Any) -> None:
+        super().__init__(**options)
         if not isinstance(per_parameter, bool):
             raise ConfigError(f"per_parameter={per_parameter!r} is not valid. Give True or False.")
         self.per_parameter = per_parameter

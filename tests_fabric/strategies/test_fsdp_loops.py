@@ -1,84 +1,96 @@
 """Loops that torch's FSDP alone gets wrong, or fails on deep inside."""
 
 import copy
-import warnings
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fabric import Fabric
 from fabric.errors import ConfigError, MismatchError, UsageError
 from fabric.strategies import FSDPStrategy
 from tests_fabric.helpers.comparing import Plain, assert_as_plain, batches, fit, mlp, mse, set_up
-from tests_fabric.helpers.harness import JOBS, Job, on_ranks, seeded, share
+from tests_fabric.helpers.costs import collectives
+from tests_fabric.helpers.harness import (
+    JOBS,
+    Job,
+    assert_same,
+    lm_loss,
+    on_ranks,
+    seeded,
+    share,
+    tiny_lm,
+    token_batches,
+    weights,
+)
 
 FSDP = ["fsdp3", "hybrid2x2"]
 PRECISIONS = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 
 
-class Box:
-    def __init__(self, value):
-        self.value = value
-
-
-class Probed(nn.Module):
-    """Keeps a loss aside, and returns something that FSDP cannot look into."""
+class Routed(nn.Module):
+    """Keeps a loss aside, as a mixture of experts does to balance them."""
 
     def __init__(self):
         super().__init__()
-        self.main, self.probe = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.router, self.main = nn.Linear(4, 4), nn.Linear(4, 4)
 
-    def forward(self, box):
-        output = self.main(box.value).tanh()
-        self.loss = self.probe(output).square().mean() / 8
-        return Box(output)
+    def forward(self, x):
+        gates = self.router(x).softmax(-1)
+        self.loss = gates.square().mean()
+        return self.main(x) * gates
 
 
-class Probes(nn.Module):
+def loss_kept_aside(fabric):
+    with seeded(0):
+        model, optimizer = set_up(fabric, nn.Sequential(Routed(), Routed(), nn.Linear(4, 1)))
+    return fit(fabric, model, optimizer, lambda x, y: mse(model(x), y) + model[0].loss + model[1].loss)
+
+
+class Policy(nn.Module):
+    """Has no blocks, and returns something that FSDP cannot look into."""
+
     def __init__(self):
         super().__init__()
         with seeded(0):
-            self.blocks, self.head = nn.Sequential(Probed(), Probed()), nn.Linear(4, 1)
+            self.body, self.mean, self.spread = nn.Linear(4, 4), nn.Linear(4, 1), nn.Parameter(torch.zeros(1))
 
     def forward(self, x):
-        return Box(self.head(self.blocks(Box(x)).value))
+        normal = torch.distributions.Normal(self.mean(x).float(), self.spread.float().exp())
+        return torch.distributions.Independent(normal, 1)
+
+    def training_step(self, x, y):
+        return -sum(self(self.body(view)).log_prob(y).mean() for view in (x, -x)) / 8
 
 
-def losses_kept_aside(fabric):
-    model, optimizer = set_up(fabric, Probes())
-    fit(
-        fabric,
-        model,
-        optimizer,
-        lambda x, y: mse(model(x).value.float(), y) + sum(block.loss for block in model.blocks),
-    )
-    return fit(fabric, model, optimizer, lambda x, y: model(x) and model.blocks[0].loss)
+def distribution_as_output(fabric):
+    model, optimizer = set_up(fabric, Policy())
+    return fit(fabric, model, optimizer, lambda x, y: -model(x).log_prob(y).mean() / 8)
 
 
-def gradient_penalty(fabric):
-    model, optimizer = set_up(fabric, mlp())
-
-    def loss(inputs, targets):
-        outputs = model(inputs.requires_grad_())
-        (slope,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
-        return mse(outputs, targets) + (slope.norm(dim=1) - 1).square().mean() / 8
-
-    warnings.filterwarnings("ignore", "This loss is built on a gradient")
-    return fit(fabric, model, optimizer, loss)
+def method_that_calls_forward(fabric):
+    model, optimizer = set_up(fabric, Policy())
+    return fit(fabric, model, optimizer, model.training_step)
 
 
-def weight_penalty(fabric):
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def root_recomputed(fabric):
+    with seeded(0):
+        model, optimizer = set_up(fabric, Recomputed(nn.LayerNorm(4), mlp(), nn.PReLU()))
+    return fit(fabric, model, optimizer, lambda x, y: mse(model(x), y) + mse(model(-x), y))
+
+
+def edit_between_two_forwards(fabric):
     model, optimizer = set_up(fabric, nn.Sequential(mlp(), nn.PReLU()))
-
-    def penalty():
-        return sum(parameter.square().sum() for parameter in model.parameters()) / 50
-
-    fit(fabric, model, optimizer, lambda x, y: mse(model(x), y) + penalty())
-    fit(fabric, model, optimizer, lambda x, y: penalty() + mse(model(x), y))
-    assert not torch.overrides.has_torch_function((torch.ones(1),))
-    return model
+    model(next(batches(fabric))[0])  # with gradients, and no backward pass
+    model[1].weight.data.mul_(-4)
+    return fit(fabric, model, optimizer)
 
 
 def inference_mode_first(fabric):
@@ -123,9 +135,11 @@ def edits_between_forward_and_backward(fabric):
 
 
 LOOPS = [
-    losses_kept_aside,
-    gradient_penalty,
-    weight_penalty,
+    loss_kept_aside,
+    distribution_as_output,
+    method_that_calls_forward,
+    root_recomputed,
+    edit_between_two_forwards,
     inference_mode_first,
     average_of_weights,
     edits_between_forward_and_backward,
@@ -137,6 +151,28 @@ LOOPS = [
 def test_loops_that_are_made_right(fabric, precision):
     for loop in LOOPS:
         assert_as_plain(fabric, loop)
+
+
+def _between_forward_and_backward(fabric):
+    model, optimizer = set_up(fabric, nn.Sequential(mlp(), nn.PReLU()))
+    fit(fabric, model, optimizer)
+    shards = list(model.parameters())
+    grads = [shard.grad for shard in shards]
+    loss = model(next(batches(fabric))[0]).sum()
+    for shard, grad, found in zip(shards, grads, model.module.parameters(), strict=True):
+        assert found is shard and found.grad is grad
+    assert not torch.overrides.has_torch_function((loss,))
+    with collectives() as calls:
+        fabric.backward(loss)
+    return sum(call.name == "all_gather" and call.nbytes > 0 for call in calls)
+
+
+def test_the_model_holds_its_shards_after_a_forward_and_gathers_no_more_for_that():
+    gathers = {
+        sharding: Job(partial(FSDPStrategy, sharding_strategy=sharding), 2).run(_between_forward_and_backward)[0]
+        for sharding in ("FULL_SHARD", "SHARD_GRAD_OP")
+    }
+    assert gathers == {"FULL_SHARD": 3, "SHARD_GRAD_OP": 0}  # the three blocks, and not the root
 
 
 class Experts(nn.Module):
@@ -185,15 +221,58 @@ def test_ranks_that_run_other_blocks_are_refused():
         JOBS["fsdp3"].run(_experts_as_blocks)
 
 
+class Probed(nn.Linear):
+    """Keeps a loss aside that has a layer to itself."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.probe = nn.Linear(4, 4)
+
+    def forward(self, x):
+        output = super().forward(x).tanh()
+        self.loss = self.probe(output).square().mean()
+        return output
+
+
 @on_ranks(["fsdp2"])
 def test_what_cannot_be_made_right_is_named(fabric):
-    original = mlp()
-    model, optimizer = set_up(fabric, original)
     ((inputs, _),) = batches(fabric, 1)
-    with pytest.raises(UsageError, match="torch.func .*ddp_sharded"):
-        torch.func.jvp(model, (inputs,), (inputs,))
-    with pytest.raises(UsageError, match="penalty on the weights"):
-        fit(fabric, model, optimizer, lambda x, y: mse(model(x), y) + original[0].weight.square().sum())
+
+    def refused(message, model, loss):
+        model = fabric.setup_module(model)
+        with pytest.raises(UsageError, match=message):
+            fabric.backward(loss(model))
+
+    def slope(model):
+        return torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)[0].sum()
+
+    def only_aside(model):
+        model(inputs.detach())
+        return model.loss
+
+    refused("torch.func .*full_parameters", mlp(), lambda model: torch.func.jvp(model, (inputs,), (inputs,)))
+    refused("went round them", Routed(), only_aside)
+    refused("went round them", nn.Sequential(Probed(), Probed()), lambda model: model(inputs).sum() + model[1].loss)
+    refused("penalty.*full_parameters", mlp(), lambda model: model(inputs).sum() + model[0].weight.square().sum())
+    refused("penalty.*full_parameters", mlp(), lambda model: model[0].weight.square().sum().full_tensor())
+    refused("gradient penalty.*full_parameters", mlp(), slope)
+
+
+@on_ranks(["fsdp3", "tp2", "zero3"])
+def test_torch_save_refuses_one_ranks_shards(fabric, tmp_path):
+    model = tiny_lm()
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+    fabric.backward(lm_loss(model, *share(fabric, token_batches(1)[0])))
+    optimizer.step()
+    assert optimizer.state_dict()["param_groups"][0]["lr"] == 1e-3
+    for owner in (optimizer, model) if fabric.strategy.shards_model else (optimizer,):
+        with pytest.raises(UsageError, match=r"fabric.save\(path"):
+            torch.save({"entry": owner.state_dict()}, tmp_path / str(fabric.global_rank))
+        owner.load_state_dict(copy.deepcopy(owner.state_dict()))
+    fabric.save(tmp_path / "by hand", {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    saved = fabric.load(tmp_path / "by hand")
+    assert_same(saved["model"], weights(model))
+    assert len(saved["optimizer"]["state"]) == sum(p.requires_grad for p in model.parameters())
 
 
 @pytest.mark.parametrize(
@@ -232,22 +311,19 @@ def test_weighted_accumulation_with_16_bit_parameters(precision, dtype):
         Job(strategy, 3).run(_accumulate, precision=precision)
 
 
-@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 @on_ranks(["fsdp2"])
 def test_what_fsdp_would_undo_or_miss_is_named(fabric):
     ((inputs, _),) = batches(fabric, 1)
     model, optimizer = set_up(fabric, mlp())
-    with pytest.raises(UsageError, match="gradients of FSDP's shards"):
-        torch.autograd.grad(model(inputs).sum(), list(model.parameters()), allow_unused=True)
     fit(fabric, model, optimizer)
 
     model[0].weight.data = model[0].weight.data.clamp(-0.1, 0.1)
     with pytest.raises(UsageError, match=r"p.data.copy_\(new\)"):
         fit(fabric, model, optimizer)
 
-    fabric.backward(model(inputs).sum(), create_graph=True)
-    with pytest.raises(UsageError, match="cannot be differentiated"):
-        torch.autograd.grad(model[0].weight.grad.sum(), model[0].weight)
+    model[0].weight.data = model[0].weight.data.clamp(-0.1, 0.1)
+    with pytest.raises(UsageError, match="full_parameters"):
+        model.state_dict()
 
     model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()}, assign=True)
     with pytest.raises(ConfigError, match="assign=True"):

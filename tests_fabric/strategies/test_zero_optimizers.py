@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fabric._parallel.zero_optimizers import is_per_parameter
-from fabric.errors import CheckpointError, ConfigError
+from fabric.errors import CheckpointError, ConfigError, UsageError
 from fabric.strategies import ZeROStrategy
 from tests_fabric.helpers.comparing import assert_as_plain, fit, mlp, set_up
 from tests_fabric.helpers.harness import Job, assert_same, on_ranks
@@ -102,7 +102,10 @@ def test_a_save_has_all_the_state_and_another_ranks_shard_is_refused(fabric, tmp
     fabric.load(tmp_path / "a", {"holder": Holder(optimizer)})
     optimizer.load_state_dict(whole)
 
-    shard = fabric.broadcast(copy.deepcopy(optimizer.state_dict()))
+    own = optimizer.state_dict()
+    with pytest.raises(UsageError, match="only the state that this rank keeps"):
+        [entry["exp_avg"] for entry in own["state"].values()]
+    shard = fabric.broadcast(own | {"state": {key: entry for key, entry in own["state"].items() if entry}})
     if not fabric.is_global_zero:
         with pytest.raises(CheckpointError, match="another rank's shard"):
             optimizer.load_state_dict(shard)

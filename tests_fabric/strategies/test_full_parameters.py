@@ -1,0 +1,173 @@
+"""`fabric.full_parameters`: under every strategy, the block sees the model that one process would."""
+
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from fabric.errors import UsageError
+from tests_fabric.helpers.comparing import Plain, assert_as_plain
+from tests_fabric.helpers.costs import collectives
+from tests_fabric.helpers.gpt import llama, mesh_job
+from tests_fabric.helpers.harness import (
+    XLA,
+    XLA_FSDP,
+    assert_close,
+    assert_same,
+    lm_loss,
+    on_ranks,
+    seeded,
+    share,
+    tiny_lm,
+    token_batches,
+    weights,
+)
+
+EVERY_KIND = ["single", "ddp2", "zero3", "slowmo2-joined", "fsdp3", "hybrid2x2", "tp2", "tp2x2-fsdp", *XLA, *XLA_FSDP]
+
+
+def _set_up(fabric):
+    model = fabric.setup_module(tiny_lm())
+    return model, fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1))
+
+
+def _train(fabric, model, optimizer, loss=lm_loss):
+    for batch in token_batches(2):
+        optimizer.zero_grad()
+        fabric.backward(loss(model, *(batch if isinstance(fabric, Plain) else share(fabric, batch))))
+        optimizer.step()
+    return model
+
+
+def edits(fabric):
+    model, optimizer = _set_up(fabric)
+    _train(fabric, model, optimizer)
+    with fabric.full_parameters(model), torch.no_grad():
+        assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
+        assert model.head.weight is model.embed.weight
+        model.embed.weight[9:] = model.embed.weight[:9].mean(0)
+        model.blocks[0].up.weight.data = model.blocks[0].up.weight.data.flip(0)
+        model.blocks[1].down.bias.requires_grad_(False)
+        with fabric.full_parameters(model.blocks[1]):
+            model.blocks[1].up.weight.data[7].zero_()
+    for part in (model.head, model.blocks[0], model.blocks[1].down):
+        with pytest.raises(KeyError), fabric.full_parameters(part):
+            next(part.parameters()).data[1] = 0.5
+            raise KeyError
+    return _train(fabric, model, optimizer)
+
+
+def weight_penalty(fabric):
+    def loss(model, *batch):
+        task = lm_loss(model, *batch)
+        with fabric.full_parameters(model):
+            return task + sum(parameter.square().sum() for parameter in model.parameters()) / 50
+
+    return _train(fabric, *_set_up(fabric), loss)
+
+
+def gradient_penalty(fabric):
+    def loss(model, tokens, targets):
+        with fabric.full_parameters(model):
+            inputs = model.embed(tokens)
+            (slope,) = torch.autograd.grad(model.blocks[0](inputs).sum(), inputs, create_graph=True)
+            return lm_loss(model, tokens, targets) + slope.square().mean()
+
+    return _train(fabric, *_set_up(fabric), loss)
+
+
+@on_ranks(EVERY_KIND)
+def test_edits_and_penalties(fabric):
+    for loop in (edits, weight_penalty, gradient_penalty):
+        assert_as_plain(fabric, loop)
+
+
+@on_ranks(["fsdp3", "tp2x2"], precision="16-mixed")
+def test_a_penalty_counts_once_whatever_the_ranks_weights_and_the_loss_scale(fabric):
+    model, optimizer = _set_up(fabric)
+    with fabric.full_parameters(model.blocks):
+        penalty = model.blocks[0].up.weight.square().sum() / 2
+    expected = weights(model)
+    fabric.backward(penalty, weight=fabric.data_rank)
+    optimizer.step()
+    expected["blocks.0.up.weight"] *= 1 - 0.1 * 1.1
+    assert_close(weights(model), expected)
+
+
+@on_ranks(["ddp3", "fsdp3", "tp2x2"])
+def test_all_ranks_take_rank_zeros_edits(fabric):
+    model, _ = _set_up(fabric)
+    with fabric.full_parameters(model):
+        for parameter in model.parameters():
+            parameter.data.fill_(fabric.global_rank + 1)
+    assert all((value == 1).all() for value in weights(model).values())
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@on_ranks(["fsdp3", "tp2x2-fsdp"])
+def test_a_forward_sends_nothing_and_the_block_keeps_nothing(fabric, precision, tmp_path):
+    (model, optimizer), tokens = _set_up(fabric), token_batches(1)[0][0]
+    with torch.autocast("cpu", enabled=precision == "bf16-mixed"):
+        expected = tiny_lm()(tokens).float()
+    with torch.inference_mode(), fabric.full_parameters(model):
+        whole = weakref.ref(model.embed.weight)
+        if fabric.is_global_zero:
+            with collectives() as calls:
+                assert_close(model(fabric.to_device(tokens)), expected, 1e-5 if precision == "32-true" else 0.1)
+            assert not calls
+    assert whole() is None
+
+    before = weights(_train(fabric, model, optimizer))
+    with fabric.full_parameters(model):
+        whole = weakref.ref(model.embed.weight)
+        fabric.save(tmp_path / "saved", {"model": model, "optimizer": optimizer})
+        model.load_state_dict(tiny_lm(seed=1).state_dict())
+    assert whole() is None
+    assert_same(weights(model), weights(tiny_lm(seed=1)))
+    fabric.load(tmp_path / "saved", {"model": model, "optimizer": optimizer})
+    assert_same(weights(model), before)
+
+
+@on_ranks(["fsdp2", "tp2"])
+def test_what_the_block_cannot_do_is_refused_and_harms_nothing(fabric):
+    (model, optimizer), batch = _set_up(fabric), share(fabric, token_batches(1)[0])
+    layer, earlier_loss = model.blocks[0].up, lm_loss(model, *batch)
+    for message, module, action in (
+        ("A backward pass cannot", model, lambda: fabric.backward(earlier_loss)),
+        ("A backward pass cannot", model, lambda: fabric.backward(layer.weight.sum())),
+        (r"optimizer.step\(\) cannot", model, optimizer.step),
+        (r"zero_grad\(\) cannot", model, lambda: model.zero_grad()),
+        ("only that part can run", layer, lambda: lm_loss(model, *batch)),
+        ("'blocks.0.up.bias' was replaced", layer, lambda: setattr(layer, "bias", nn.Parameter(layer.bias + 1))),
+        ("resized", layer, lambda: setattr(layer.weight, "data", layer.weight.data[:2])),
+        ("but got a SGD", optimizer, None),
+    ):
+        with pytest.raises(UsageError, match=message), fabric.full_parameters(module):
+            action()
+    assert_close(weights(_train(fabric, model, optimizer)), weights(_train(Plain(), *_set_up(Plain()))))
+
+
+def _merge_and_generate(fabric, model, prompt):
+    model, prompt = fabric.setup(model), fabric.to_device(prompt)
+    if fabric.strategy.sizes["tensor"] > 1:
+        with pytest.raises(UsageError, match="merging an adapter.*full_parameters"):
+            model.merge_adapter()
+    with fabric.full_parameters(model):
+        model.merge_adapter()
+        with collectives() as calls:
+            tokens = model.generate(prompt, max_new_tokens=2 + fabric.global_rank, do_sample=False, synced_gpus=False)
+    assert not calls
+    with torch.no_grad():
+        return tokens.cpu(), model(prompt).logits.cpu()
+
+
+@pytest.mark.parametrize("mesh", ["shard=3", "shard=2,tensor=2"])
+def test_merging_an_adapter_and_generating(mesh):
+    peft, prompt = pytest.importorskip("peft"), torch.tensor([[3, 4, 5]])
+    with seeded(1):
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(llama(eos_token_id=None), config)
+    for rank, (tokens, logits) in enumerate(mesh_job(mesh).run(_merge_and_generate, model, prompt)):
+        assert_same(tokens, model.generate(prompt, max_new_tokens=2 + rank, do_sample=False))
+        assert_close(logits, model(prompt).logits, 1e-4)
