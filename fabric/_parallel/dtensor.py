@@ -23,7 +23,7 @@ from typing_extensions import override
 
 from fabric._core import graphs, torch_private
 from fabric._core.shards import is_sharded
-from fabric._parallel.fsdp import BYPASSED_OUTPUTS, FSDPUnits
+from fabric._parallel.fsdp import FSDPUnits
 from fabric._parallel.fsdp_accumulation import UnshardedAccumulation
 from fabric._parallel.fsdp_checks import FULL_PARAMETERS, DataAssignments, OwnHook, refuse_second_order
 from fabric._parallel.full_parameters import FullParameters
@@ -31,6 +31,16 @@ from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.own_export import guard_own_exports
 from fabric.errors import ConfigError, FabricError, UsageError
+
+_BYPASSED_OUTPUTS = (
+    "FSDP prepares a block for a backward pass that comes through the tensors which the block has returned, and this "
+    "pass went round them. Return whatever the loss uses among the block's outputs, in a tuple or a dict, or use "
+    "strategy='ddp_sharded'."
+)
+_HELD_BACK = (
+    "The last backward pass before this step ran under no_backward_sync, so FSDP has not reduced it. "
+    "Leave no_backward_sync for the last micro-batch of each step."
+)
 
 
 class DTensorGradSync(AllReduceGradSync):
@@ -179,14 +189,14 @@ class DTensorGradSync(AllReduceGradSync):
     @override
     def was_reached(self) -> bool:
         if not self._fsdp.was_reached and self._accumulation is None:
-            self._fsdp.check_all_reduced()
+            self._fsdp.check_all_reduced(_BYPASSED_OUTPUTS)
         return self._fsdp.was_reached
 
     @override
     def after_backward(self, may_reduce: bool) -> bool:
         fsdp = self._fsdp
         if fsdp.was_reached and fsdp.reduces:
-            fsdp.check_all_reduced()
+            fsdp.check_all_reduced(_BYPASSED_OUTPUTS)
             fsdp.drop_unused_grads()
         elif fsdp.was_reached and self._accumulation is not None:
             self._accumulation.add_placeholders()
@@ -209,7 +219,7 @@ class DTensorGradSync(AllReduceGradSync):
                 f"does. Do that inside {FULL_PARAMETERS}, where they are plain tensors."
             )
         if self._fsdp.units and ("storage of size 0" in text or "not allocated yet" in text):
-            return f"This backward pass needs a weight that FSDP had already freed. {BYPASSED_OUTPUTS}"
+            return f"This backward pass needs a weight that FSDP had already freed. {_BYPASSED_OUTPUTS}"
         if self._fsdp.units and "chunk_cat" in text and "Sparse" in text:
             return "FSDP cannot reduce a sparse gradient. Build the embedding with sparse=False, or use 'ddp_sharded'."
         return None
@@ -217,10 +227,7 @@ class DTensorGradSync(AllReduceGradSync):
     @override
     def reduce(self, parameters: Iterable[Tensor]) -> None:
         if self.unreduced_grads():
-            raise UsageError(
-                "The last backward pass before this step ran under no_backward_sync, so FSDP has not reduced it. "
-                "Leave no_backward_sync for the last micro-batch of each step."
-            )
+            raise UsageError(_HELD_BACK)
         left = [parameter for parameter in parameters if parameter not in self._spans_data_axis]
         average_gradients((parameter for parameter in left if is_sharded(parameter)), self._mesh.data_comm)
         average_gradients((parameter for parameter in left if not is_sharded(parameter)), self._plain_comm)
@@ -237,5 +244,5 @@ class DTensorGradSync(AllReduceGradSync):
         if self._accumulation is not None:
             self._accumulation.forget_placeholders()
         if not torch_private.is_inside_backward():  # as a step in a gradient hook is
-            self._fsdp.check_all_reduced()
+            self._fsdp.check_all_reduced(_BYPASSED_OUTPUTS if self._accumulation is None else _HELD_BACK)
             self._fsdp.reshard()

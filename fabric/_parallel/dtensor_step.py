@@ -1,5 +1,6 @@
 """The step of an optimizer whose parameters are DTensors."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -13,7 +14,7 @@ from fabric._core import shards
 from fabric._parallel.full_weights import refuse_pickling_shards
 from fabric._parallel.optim import OptimizerStep, optimizers_in, parameters_of
 from fabric._quantization import optimizer_state
-from fabric.errors import ConfigError
+from fabric.errors import ConfigError, FabricError, UsageError
 
 
 class DTensorStep(OptimizerStep):
@@ -46,8 +47,19 @@ class DTensorStep(OptimizerStep):
         try:
             with nullcontext() if was_mixing else implicit_replication():
                 yield
+        except (AssertionError, RuntimeError) as error:
+            if _is_from_dtensor(error) and self._mixes_meshes():
+                raise UsageError(
+                    f"{type(self.optimizer).__name__} has combined values of parameters that are not sharded alike, "
+                    "as a norm of all gradients does. Call .full_tensor() on the scalars that it takes from DTensors, "
+                    f"use an optimizer for each kind of parameter, or use strategy='ddp'. torch's error was: {error}"
+                ) from error
+            raise
         finally:
             self._is_mixing = was_mixing
+
+    def _mixes_meshes(self) -> bool:
+        return len({getattr(parameter, "device_mesh", None) for parameter in parameters_of(self.optimizer)}) > 1
 
     @override
     def on_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -66,3 +78,10 @@ class DTensorStep(OptimizerStep):
             optimizer_state.create_bfloat16_shards(self.optimizer)
         with self._mixing_tensors():
             yield
+
+
+def _is_from_dtensor(error: Exception) -> bool:
+    """Its errors have no class of their own, and some have no text."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_raised_there = frame.f_globals["__name__"].startswith("torch.distributed.tensor")
+    return not isinstance(error, FabricError) and (is_raised_there or "DTensor" in str(error))

@@ -34,11 +34,6 @@ _GATHERED_IN_16_BITS = (
     "FSDP gathers weights in 16 bits, and autocast does not cover this use of one. Cast the weight where it is used, "
     "as in weight.float(), or gather all of them in fp32 with FSDPStrategy(param_dtype=torch.float32)."
 )
-BYPASSED_OUTPUTS = (
-    "FSDP prepares a block for a backward pass that comes through the tensors which the block has returned, and this "
-    "pass went round them. Return whatever the loss uses among the block's outputs, in a tuple or a dict, or use "
-    "strategy='ddp_sharded'."
-)
 
 
 class FSDPUnits:
@@ -171,13 +166,13 @@ class FSDPUnits:
             self._comm.begin_waiting()
             torch_private.queue_after_backward(self._comm.timeline.end)
 
-    def check_all_reduced(self) -> None:
+    def check_all_reduced(self, message: str) -> None:
         """Raise if a backward pass has left gradients on the gathered parameters, where no optimizer finds them."""
         left = [record for record in self.records.values() if torch_private.fsdp_unreduced_grads(record)]
         for record in left:
             torch_private.fsdp_drop_unreduced_grads(record)
         if left:
-            raise UsageError(BYPASSED_OUTPUTS)
+            raise UsageError(message)
 
     def drop_unused_grads(self) -> None:
         """Take back the zeros of the parameters that no rank has used in the pass that has just been reduced."""
