@@ -188,16 +188,15 @@ class DTensorGradSync(AllReduceGradSync):
 
     @override
     def was_reached(self) -> bool:
-        if not self._fsdp.was_reached and self._accumulation is None:
-            self._fsdp.check_all_reduced(_BYPASSED_OUTPUTS)
+        if not self._fsdp.was_reached and not self.unreduced_grads():
+            self._fsdp.was_reached = self._fsdp.has_unreduced_grads()  # by a loss that was kept aside
         return self._fsdp.was_reached
 
     @override
     def after_backward(self, may_reduce: bool) -> bool:
         fsdp = self._fsdp
         if fsdp.was_reached and fsdp.reduces:
-            fsdp.check_all_reduced(_BYPASSED_OUTPUTS)
-            fsdp.drop_unused_grads()
+            fsdp.finish_reducing()
         elif fsdp.was_reached and self._accumulation is not None:
             self._accumulation.add_placeholders()
         fsdp.was_reached = False
@@ -244,5 +243,6 @@ class DTensorGradSync(AllReduceGradSync):
         if self._accumulation is not None:
             self._accumulation.forget_placeholders()
         if not torch_private.is_inside_backward():  # as a step in a gradient hook is
-            self._fsdp.check_all_reduced(_BYPASSED_OUTPUTS if self._accumulation is None else _HELD_BACK)
+            if self._fsdp.has_unreduced_grads():  # from a bare `loss.backward()`, which no hook of fabric's has seen
+                raise UsageError(_BYPASSED_OUTPUTS if self._accumulation is None else _HELD_BACK)
             self._fsdp.reshard()

@@ -7,7 +7,9 @@ when backward leaves through its input. fabric leaves that to FSDP, and adds thr
   other, and `zero_grad()`, `.grad` and `parameters()` would otherwise see temporary copies there.
 - A parameter that only some ranks used, such as an expert, counts as zero on the others. If none did, it gets no
   gradient, so that weight decay leaves it alone.
-- A pass that FSDP would get wrong is refused before a step is taken.
+- Gradients that FSDP has left unreduced when backward ends are reduced then.
+
+Ranks that run different units cannot be made right, and are refused before a step is taken.
 """
 
 from collections import Counter
@@ -23,7 +25,6 @@ from fabric._comm.communicator import Communicator
 from fabric._core import torch_private, tree
 from fabric._core.casting import explaining_dtype_errors
 from fabric._parallel.fsdp_unit import Unit
-from fabric.errors import UsageError
 
 _SAME_UNITS = (
     "FSDP gathers each block from all ranks, so all must run the same blocks in the same order. Choose an "
@@ -166,16 +167,20 @@ class FSDPUnits:
             self._comm.begin_waiting()
             torch_private.queue_after_backward(self._comm.timeline.end)
 
-    def check_all_reduced(self, message: str) -> None:
-        """Raise if a backward pass has left gradients on the gathered parameters, where no optimizer finds them."""
-        left = [record for record in self.records.values() if torch_private.fsdp_unreduced_grads(record)]
-        for record in left:
-            torch_private.fsdp_drop_unreduced_grads(record)
-        if left:
-            raise UsageError(message)
+    def has_unreduced_grads(self) -> bool:
+        """Whether the gathered parameters have gradients, which no optimizer would find there."""
+        return any(map(torch_private.fsdp_unreduced_grads, self.records.values()))
 
-    def drop_unused_grads(self) -> None:
-        """Take back the zeros of the parameters that no rank has used in the pass that has just been reduced."""
+    def finish_reducing(self) -> None:
+        """Called after a backward pass that reduces."""
+        if self.has_unreduced_grads():  # FSDP misses a reentrant checkpoint's second pass, and a loss kept aside
+            for unit in self.units:
+                unit.fill_unused_grads()
+            torch_private.fsdp_end_backward(unit.module for unit in self.units)
+        self._drop_unused_grads()
+
+    def _drop_unused_grads(self) -> None:
+        """Take back the zeros of the parameters that no rank has used."""
         shards = list(self.records)
         unused = set().union(*(unit.take_unused() for unit in self.units))
         is_used = torch.ones(len(shards), dtype=torch.uint8, device=self._comm.device)

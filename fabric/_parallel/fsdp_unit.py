@@ -16,7 +16,7 @@ from fabric._core.shards import is_sharded
 from fabric._core.weight_dtypes import HALF_DTYPES
 from fabric._parallel import fp32_layers
 from fabric._parallel.fsdp_checks import OwnHook, refuse_direct_gradient, run_users_hooks, users_hooks
-from fabric._parallel.unwrap import without_forward_hooks
+from fabric._parallel.unwrap import without_hooks
 from fabric.errors import UsageError
 
 _METHOD = "_fabric_call_gathered"
@@ -121,7 +121,7 @@ class Unit:
     def call_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a method as one forward of this unit, however often it calls `forward` itself."""
         self._before_gather(self.module, args, kwargs)
-        with without_forward_hooks([self.module], ("torch.distributed.fsdp", __name__)):
+        with without_hooks([self.module], ("torch.distributed.fsdp", __name__)):
             output = getattr(self.module, _METHOD)(method, *args, **kwargs)
         self._after_reshard(self.module, args, output)
         return output

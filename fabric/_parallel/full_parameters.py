@@ -6,7 +6,7 @@ keeps its parameters alive, and their gradients are averaged and added to the sh
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric._core import shards
-from fabric._core.torch_private import parameter_slots
+from fabric._core.torch_private import MODULE_CONVERSION, parameter_slots
 from fabric._parallel.fsdp_checks import run_users_hooks
 from fabric._parallel.fsdp_unit import Unit
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import Slot, param_owners
-from fabric._parallel.unwrap import without_forward_hooks
+from fabric._parallel.unwrap import plain_class, without_hooks
 from fabric._quantization.sharded_weight import sharded_weights
 from fabric.errors import UsageError
 
-_PARALLEL_HOOKS = ("torch.distributed.", Unit.__module__)
+_PARALLEL_HOOKS = ("torch.distributed.fsdp", "torch.distributed.tensor", Unit.__module__)
 
 
 class FullParameters:
@@ -88,7 +88,7 @@ class FullParameters:
         try:
             for shard, whole in wholes.items():
                 _put(whole, slots[shard])
-            with without_forward_hooks(own, _PARALLEL_HOOKS), self._refusing_zero_grad(own):
+            with without_hooks(own, _PARALLEL_HOOKS), self._methods_replaced(own):
                 yield
             for shard, whole in wholes.items():
                 self._check_fits(whole, shard, slots[shard])
@@ -120,16 +120,18 @@ class FullParameters:
             )
 
     @contextmanager
-    def _refusing_zero_grad(self, modules: list[nn.Module]) -> Iterator[None]:
-        """A module's `zero_grad` would find the whole parameters, and leave the shards' gradients to pile up."""
-        guarded = [module for module in modules if "zero_grad" not in vars(module)]
-        try:
-            for module in guarded:
-                vars(module)["zero_grad"] = lambda *args, **kwargs: self.refuse_if_open("model.zero_grad()")
+    def _methods_replaced(self, modules: list[nn.Module]) -> Iterator[None]:
+        """`zero_grad` would leave the shards' gradients to pile up, and FSDP's `to` expects shards."""
+        with ExitStack() as stack:
+            for module in modules:
+                methods = {
+                    "zero_grad": lambda *args, **kwargs: self.refuse_if_open("model.zero_grad()"),
+                    MODULE_CONVERSION: partial(getattr(plain_class(module), MODULE_CONVERSION), module),
+                }
+                for name in methods.keys() - vars(module).keys():
+                    vars(module)[name] = methods[name]
+                    stack.callback(vars(module).pop, name)
             yield
-        finally:
-            for module in guarded:
-                del vars(module)["zero_grad"]
 
     # The backward pass of a loss from a block
 

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, SequenceParallel
 
 from fabric._core.optional import is_transformers_model
 from fabric._parallel.placement import param_owners
@@ -34,8 +36,6 @@ class Split(NamedTuple):
 
 def check_plan(plan: Any) -> Plan:
     """Return a user's plan, provided that it has the right form."""
-    from torch.distributed.tensor.parallel import ParallelStyle
-
     if not isinstance(plan, Mapping) or not all(isinstance(pattern, str) for pattern in plan):
         raise ConfigError(f"tensor_plan={plan!r} is not valid. Map patterns of names to styles, as in {_EXAMPLE}.")
     for pattern, style in plan.items():
@@ -88,8 +88,6 @@ def splits_of_transformers(model: nn.Module) -> dict[nn.Module, Split]:
 
 
 def _is_rowwise_linear(module: nn.Module, split: Split) -> bool:
-    from torch.distributed.tensor.parallel import RowwiseParallel
-
     return isinstance(split.style, RowwiseParallel) and hasattr(module, "in_features")
 
 
@@ -116,9 +114,6 @@ def _matches(named: Iterator[tuple[str, Any]], pattern: str) -> Iterator[tuple[s
 
 
 def _torch_style(style: Any, module: nn.Module) -> Any:
-    from torch.distributed.tensor import Replicate
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
-
     if not isinstance(style, str):
         return style
     if style == _PER_HEAD:  # each rank has other heads. To a norm over the last dimension, those are like other rows
@@ -131,6 +126,4 @@ def _torch_style(style: Any, module: nn.Module) -> Any:
 
 def has_split_features(style: Any) -> bool:
     """Whether the model's own code gets a plain tensor that holds only this rank's part of the layer's features."""
-    from torch.distributed.tensor.parallel import ColwiseParallel
-
     return isinstance(style, ColwiseParallel) and style.use_local_output and style.output_layouts[0].is_shard(-1)

@@ -31,9 +31,9 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 
 
 @contextmanager
-def without_forward_hooks(modules: Iterable[nn.Module], packages: tuple[str, ...]) -> Iterator[None]:
-    """A context in which the modules' forward hooks from these packages do nothing. They keep their order."""
-    dicts = [hooks for module in modules for hooks in torch_private.forward_hook_dicts(module)]
+def without_hooks(modules: Iterable[nn.Module], packages: tuple[str, ...]) -> Iterator[None]:
+    """A context in which the modules' hooks from these packages do nothing. They keep their order."""
+    dicts = [hooks for module in modules for hooks in torch_private.hook_dicts(module).values()]
     found = [(hooks, key, hook) for hooks in dicts for key, hook in hooks.items() if _is_defined_in(hook, packages)]
     try:
         for hooks, key, _ in found:

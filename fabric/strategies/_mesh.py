@@ -12,6 +12,7 @@ from fabric._core import mesh_sizes
 from fabric._core.log import logger
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
+from fabric._parallel.tensor import TensorParallel, TensorParallelGradSync
 from fabric._parallel.tensor_plan import Plan, check_plan
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies.fsdp import FSDPStrategy
@@ -121,8 +122,6 @@ class MeshStrategy(FSDPStrategy):
 
     @override
     def parallelize(self, module: nn.Module) -> nn.Module:
-        from fabric._parallel.tensor import TensorParallel  # it imports FSDP, which is slow
-
         sizes, mesh = self.sizes, self._parameter_mesh
         fsdp_mesh = mesh["replicate", "shard"] if sizes["replicate"] > 1 else mesh["shard"]
         self._checkpoint_activations(module)
@@ -141,8 +140,6 @@ class MeshStrategy(FSDPStrategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
-        from fabric._parallel.tensor import TensorParallelGradSync
-
         if self.sizes["tensor"] == 1:
             return super().grad_sync(module)
         return TensorParallelGradSync(module, self.mesh, self.accumulate_unsharded)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
@@ -18,6 +19,7 @@ from fabric._core.config import choose
 from fabric._core.shards import is_sharded
 from fabric._core.weight_dtypes import HALF_DTYPES
 from fabric._parallel import wrap_policy
+from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._quantization.setup import split_for_fsdp
@@ -170,8 +172,6 @@ class FSDPStrategy(Strategy):
         self, module: nn.Module, mesh: DeviceMesh, before_each: Callable[[nn.Module], None] | None = None
     ) -> None:
         """Apply `fully_shard` to each block, and then to what is left of the module."""
-        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-
         split_for_fsdp(module, self.root_device)
         options: dict[str, Any] = {"mesh": mesh}
         if self.cpu_offload:
@@ -193,10 +193,8 @@ class FSDPStrategy(Strategy):
             fully_shard(block, ignored_params=replicated, **options)
             done.update(block.parameters())
 
-    def _dtype_policy(self, block: nn.Module, parameters: set[nn.Parameter]) -> Any:
-        """The `MixedPrecisionPolicy` for a block that is about to be sharded, and has these parameters to itself."""
-        from torch.distributed.fsdp import MixedPrecisionPolicy
-
+    def _dtype_policy(self, block: nn.Module, parameters: set[nn.Parameter]) -> MixedPrecisionPolicy:
+        """The dtypes for a block that is about to be sharded, and has these parameters to itself."""
         precision, param_dtype, reduce_dtype = self.precision, self.param_dtype, self.reduce_dtype
         if precision.mixed and param_dtype is None and _can_gather_in_16_bits(block, parameters):
             param_dtype = precision.dtype
@@ -211,8 +209,6 @@ class FSDPStrategy(Strategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
-        from fabric._parallel.dtensor import DTensorGradSync  # it imports FSDP, which is slow
-
         return DTensorGradSync(module, self.mesh, self.accumulate_unsharded)
 
 

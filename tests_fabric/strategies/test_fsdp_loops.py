@@ -49,6 +49,12 @@ def loss_kept_aside(fabric):
     return fit(fabric, model, optimizer, lambda x, y: mse(model(x), y) + model[0].loss + model[1].loss)
 
 
+def only_the_loss_kept_aside(fabric):
+    with seeded(0):
+        model, optimizer = set_up(fabric, Routed())
+    return fit(fabric, model, optimizer, lambda x, y: model(x) is not None and model.loss)
+
+
 class Policy(nn.Module):
     """Has no blocks, and returns something that FSDP cannot look into."""
 
@@ -136,6 +142,7 @@ def edits_between_forward_and_backward(fabric):
 
 LOOPS = [
     loss_kept_aside,
+    only_the_loss_kept_aside,
     distribution_as_output,
     method_that_calls_forward,
     root_recomputed,
@@ -246,12 +253,13 @@ def test_what_cannot_be_made_right_is_named(fabric):
     def slope(model):
         return torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)[0].sum()
 
-    def only_aside(model):
-        model(inputs.detach())
-        return model.loss
+    model, optimizer = set_up(fabric, Routed())
+    model(inputs)
+    model.loss.backward()
+    with pytest.raises(UsageError, match="went round them"):
+        optimizer.step()
 
     refused("torch.func .*full_parameters", mlp(), lambda model: torch.func.jvp(model, (inputs,), (inputs,)))
-    refused("went round them", Routed(), only_aside)
     refused("went round them", nn.Sequential(Probed(), Probed()), lambda model: model(inputs).sum() + model[1].loss)
     refused("penalty.*full_parameters", mlp(), lambda model: model(inputs).sum() + model[0].weight.square().sum())
     refused("penalty.*full_parameters", mlp(), lambda model: model[0].weight.square().sum().full_tensor())

@@ -11,6 +11,7 @@ from tests_fabric.helpers.comparing import Plain, assert_as_plain
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.gpt import llama, mesh_job
 from tests_fabric.helpers.harness import (
+    JOBS,
     XLA,
     XLA_FSDP,
     assert_close,
@@ -122,7 +123,7 @@ def test_a_forward_sends_nothing_and_the_block_keeps_nothing(fabric, precision, 
     with fabric.full_parameters(model):
         whole = weakref.ref(model.embed.weight)
         fabric.save(tmp_path / "saved", {"model": model, "optimizer": optimizer})
-        model.load_state_dict(tiny_lm(seed=1).state_dict())
+        model.to(fabric.device).load_state_dict(tiny_lm(seed=1).state_dict())
     assert whole() is None
     assert_same(weights(model), weights(tiny_lm(seed=1)))
     fabric.load(tmp_path / "saved", {"model": model, "optimizer": optimizer})
@@ -171,3 +172,17 @@ def test_merging_an_adapter_and_generating(mesh):
     for rank, (tokens, logits) in enumerate(mesh_job(mesh).run(_merge_and_generate, model, prompt)):
         assert_same(tokens, model.generate(prompt, max_new_tokens=2 + rank, do_sample=False))
         assert_close(logits, model(prompt).logits, 1e-4)
+
+
+def _run_quantized(fabric, models):
+    for form in models.FORMATS:
+        model, plain = fabric.setup(models.quantized_model(form)), models.quantized_model(form).to("cpu")
+        with fabric.full_parameters(model), collectives() as calls:
+            assert_close(models.output(model), models.output(plain))
+            assert not calls
+        assert_close(models.output(model), models.output(plain))
+
+
+@pytest.mark.cpu_only("bitsandbytes has kernels of its own for GPUs")
+def test_quantized_shards_run_whole():
+    JOBS["fsdp3"].run(_run_quantized, pytest.importorskip("tests_fabric.quantization.models"))
