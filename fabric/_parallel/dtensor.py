@@ -104,6 +104,8 @@ class DTensorGradSync(AllReduceGradSync):
         self._fsdp.reshard()
         with self._full.of(module):
             yield
+        if self._fsdp.units:  # in a backward pass, FSDP's own stream would gather without waiting for the new values
+            torch.get_device_module(self._mesh.comm.device).synchronize(self._mesh.comm.device)
 
     # Forward
 

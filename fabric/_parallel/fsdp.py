@@ -15,6 +15,7 @@ Ranks that run different units cannot be made right, and are refused before a st
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -197,7 +198,8 @@ def _tensors_in_attributes(output: Any, seen: set[int]) -> list[Tensor]:
     """The tensors with gradients in those parts of an output that are objects, such as a distribution."""
     found = []
     for _, leaf in tree.leaves(output):
-        if hasattr(leaf, "__dict__") and not (isinstance(leaf, Tensor) or callable(leaf) or id(leaf) in seen):
+        is_data = hasattr(leaf, "__dict__") and not (isinstance(leaf, Tensor | ModuleType) or callable(leaf))
+        if is_data and id(leaf) not in seen:
             seen.add(id(leaf))
             found += [value for value in vars(leaf).values() if isinstance(value, Tensor) and value.grad_fn]
             found += _tensors_in_attributes([v for v in vars(leaf).values() if hasattr(v, "__dict__")], seen)

@@ -164,7 +164,9 @@ def _offload_waits(fabric):
                 fabric.clip_gradients(model, optimizer, max_norm=1)
                 optimizer.step()
                 optimizer.zero_grad()
-        counts.append(len(waits))
+        counts.append(
+            sum("wait for an event" not in wait for wait in waits)
+        )  # FSDP ends with one for each copy
     if fabric.strategy.precision.scales_loss:  # the shards have no hooks, and the pass must be noticed all the same
         with pytest.raises(UsageError, match="skips the loss scale"):
             model(data).sum().backward()
@@ -173,7 +175,7 @@ def _offload_waits(fabric):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_cpu_offload_waits_no_more_for_a_larger_model(precision):
+def test_cpu_offload_makes_no_more_blocking_copies_for_a_larger_model(precision):
     job = Job(partial(FSDPStrategy, cpu_offload=True), 2, "cuda")
     for small, large in job.run(_offload_waits, precision=precision):
         assert small == large

@@ -174,7 +174,9 @@ def test_merging_an_adapter_and_generating(mesh):
         assert_close(logits, model(prompt).logits, 1e-4)
 
 
-def _run_quantized(fabric, models):
+def _run_quantized(fabric):
+    from tests_fabric.quantization import models
+
     for form in models.FORMATS:
         model, plain = fabric.setup(models.quantized_model(form)), models.quantized_model(form).to("cpu")
         with fabric.full_parameters(model), collectives() as calls:
@@ -185,4 +187,5 @@ def _run_quantized(fabric, models):
 
 @pytest.mark.cpu_only("bitsandbytes has kernels of its own for GPUs")
 def test_quantized_shards_run_whole():
-    JOBS["fsdp3"].run(_run_quantized, pytest.importorskip("tests_fabric.quantization.models"))
+    pytest.importorskip("tests_fabric.quantization.models")
+    JOBS["fsdp3"].run(_run_quantized)
