@@ -34,7 +34,7 @@ class FullParameters:
         self._model, self._mesh = model, mesh
         self._modules = set(model.modules())
         """The model's own, without those of any set-up model inside it."""
-        self._names = {parameter: name for name, parameter in model.named_parameters() if shards.is_sharded(parameter)}
+        self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if shards.is_sharded(p)}
         self._open: list[nn.Module] = []
         """The module of each block that is open."""
         self._stand_ins = WeakIdKeyDictionary()

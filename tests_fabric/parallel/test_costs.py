@@ -164,9 +164,7 @@ def _offload_waits(fabric):
                 fabric.clip_gradients(model, optimizer, max_norm=1)
                 optimizer.step()
                 optimizer.zero_grad()
-        counts.append(
-            sum("wait for an event" not in wait for wait in waits)
-        )  # FSDP ends with one for each copy
+        counts.append(sum("wait for an event" not in wait for wait in waits))  # FSDP ends with one for each copy
     if fabric.strategy.precision.scales_loss:  # the shards have no hooks, and the pass must be noticed all the same
         with pytest.raises(UsageError, match="skips the loss scale"):
             model(data).sum().backward()
