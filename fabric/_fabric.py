@@ -34,7 +34,6 @@ from fabric._data.loader import FabricLoader
 from fabric._data.setup import LoaderSetup, check_loader
 from fabric._launch import signals
 from fabric._launch.environment import ClusterEnvironment
-from fabric._parallel.deferred import deferred_parameters
 from fabric._parallel.placement import keep_tied
 from fabric._resolve import resolve
 from fabric._step.engine import GradientEngine
@@ -50,6 +49,15 @@ from fabric.wrappers import is_wrapped
 if TYPE_CHECKING:
     from fabric._report.report import Report
     from fabric.loggers import LogQueue
+
+if TYPE_CHECKING:
+    from fabric._report.report import Report
+
+if TYPE_CHECKING:
+    from fabric._checkpoint.numbered_run import NumberedRun
+
+if TYPE_CHECKING:
+    from fabric._checkpoint.raw_loading import LoadResult
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -315,6 +323,16 @@ class Fabric:
             return self._checkpointer
         return self._checkpointer_of_all_ranks
 
+    @cached_property
+    def _numbered_runs(self) -> dict[Checkpointer, "NumberedRun"]:
+        return {}
+
+    def _numbered_run_for(self, state: Any) -> "NumberedRun":
+        from fabric._checkpoint.numbered_run import NumberedRun
+
+        checkpointer = self._checkpointer_for(state)
+        return self._numbered_runs.setdefault(checkpointer, NumberedRun(checkpointer))
+
     @overload
     def setup(self, module: M, /, *, move_to_device: bool = True, sync_batchnorm: bool = True) -> M: ...
     @overload
@@ -523,7 +541,9 @@ class Fabric:
             ```
         """
         if self._strategy.shards_model and empty_init:
-            device_context: Any = deferred_parameters()
+            from fabric._parallel.deferred import deferring
+
+            device_context: Any = deferring()
         elif self._strategy.shards_model or self._strategy.precision.shrinks_model:
             device_context = nullcontext()  # the model may not fit on the device yet, so it stays on the CPU
         else:
@@ -840,6 +860,7 @@ class Fabric:
             path: A path or an fsspec URL. A sharded checkpoint is a folder.
             state: Modules, optimizers, loaders, other objects that have `state_dict`, and plain values, at any depth.
             filter: Maps a key of `state` to a function of (name, value), which returns True for the entries to keep.
+                It must keep the parameters that are trained. A strict load accepts the absence of the rest.
             blocking: With False, return a future once the state is copied. A failure is raised by the next save,
                 or at exit.
 
@@ -864,7 +885,8 @@ class Fabric:
         """Save a numbered checkpoint in `folder`, for `resume`, and then delete all but the newest `keep`.
 
         `filter` and `blocking` are those of `save`. The checkpoint records what the filter has left out, such as a
-        frozen base model. A strict `resume` accepts that, and leaves those values as they are.
+        frozen base model. A strict `resume` accepts that, and leaves those values as they are. A checkpoint whose
+        weights hold NaN or inf never causes a finite one to be deleted, and `resume` prefers the finite one.
 
         Example:
             ```python
@@ -873,7 +895,7 @@ class Fabric:
             ```
         """
         with self._logs_flushed():
-            return self._checkpointer_for(state).checkpoint(folder, state, step, keep, filter, blocking)
+            return self._numbered_run_for(state).checkpoint(folder, state, step, keep, filter, blocking)
 
     def load(
         self,
@@ -912,18 +934,23 @@ class Fabric:
         strict: bool = True,
         *,
         rename: Callable[[str], str | None] | None = None,
+        variant: str | None = None,
         weights_only: bool | None = True,
         verify: bool = True,
-    ) -> None:
+    ) -> "LoadResult":
         """Load a bare state dict into a module or an optimizer, before or after set-up.
 
         Args:
             path: A file of `torch.save`, a `.safetensors` file, or a Hugging Face folder or its index. May be a URL.
             obj: The module or optimizer. Tied weights, a base model's prefix and peft's adapters are understood.
-            strict: Whether a missing or an unexpected key is an error.
+            strict: Whether a key that is missing, unexpected or of another shape is an error.
             rename: Gives the model's key for each key of the file, or None to leave that entry out.
+            variant: Which of a folder's weights to load, such as `"fp16"` for `model.fp16.safetensors`.
             weights_only: As for `load`.
             verify: As for `load`.
+
+        Returns:
+            What was not loaded, as the named tuple `(missing_keys, unexpected_keys, mismatched_keys)`.
 
         Example:
             ```python
@@ -931,7 +958,9 @@ class Fabric:
             fabric.load_raw("pretrained.pt", model)
             ```
         """
-        self._checkpointer.load_raw(path, obj, strict, rename, weights_only is not False, verify)
+        from fabric._checkpoint.raw_loading import load_raw
+
+        return load_raw(self._checkpointer, path, obj, strict, rename, variant, weights_only is not False, verify)
 
     def resume(
         self,
@@ -950,7 +979,7 @@ class Fabric:
             step = fabric.resume("runs/demo", state) or 0
             ```
         """
-        return self._checkpointer_for(state).resume(folder, state, strict, weights_only is not False, verify)
+        return self._numbered_run_for(state).resume(folder, state, strict, weights_only is not False, verify)
 
     def save_pretrained(
         self, folder: PathLike, model: nn.Module, dtype: torch.dtype | None = None, max_shard_size: int | str = "5GB"
@@ -958,7 +987,8 @@ class Fabric:
         """Export a model as a Hugging Face folder: safetensors files, their index and the model's configuration.
 
         All ranks must call this. Rank 0 writes, one tensor at a time. Of a peft model, it writes the adapter alone.
-        The folder's earlier weights are replaced, and its other files are kept.
+        The folder's earlier weights are replaced, and its other files are kept. A model that its library would not load
+        as the same model is refused, and saved as the checkpoint `FOLDER.refused`.
 
         Args:
             folder: A path or an fsspec URL.
@@ -971,7 +1001,9 @@ class Fabric:
             fabric.save_pretrained("export", model, dtype=torch.bfloat16)
             ```
         """
-        self._checkpointer.save_pretrained(folder, model, dtype, max_shard_size)
+        from fabric._checkpoint.exporting import save_pretrained
+
+        save_pretrained(self._checkpointer, folder, model, dtype, max_shard_size)
 
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """On rank 0, a copy of the model's state dict with unsharded CPU tensors. On other ranks, an empty dict.
@@ -985,7 +1017,9 @@ class Fabric:
                 torch.save(weights, "weights.pt")
             ```
         """
-        return self._checkpointer.full_state_dict(model)
+        from fabric._checkpoint.full_state_dict import full_state_dict
+
+        return full_state_dict(self._checkpointer, model)
 
     # Reporting
 

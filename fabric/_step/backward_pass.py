@@ -123,7 +123,9 @@ class BackwardPass:
     def begin_call(self) -> None:
         """A pass counts as one synchronising call, from the moment that it is known to communicate."""
         if self._call is None:
-            self._call = self._comm.call("backward")
+            call = self._comm.call("backward")
+            call.__enter__()
+            self._call = call
 
     def _begin_waiting(self) -> None:
         """All gradients are computed, so the rest of the pass is their reduction."""

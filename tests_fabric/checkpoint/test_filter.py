@@ -1,8 +1,9 @@
-"""A numbered checkpoint may leave things out. A strict resume accepts exactly those."""
+"""A save may leave things out. A strict load accepts exactly those."""
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from fabric.errors import CheckpointError, CheckpointKeyError, ConfigError, UsageError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, new_state, run, train
@@ -47,6 +48,20 @@ def test_frozen_weights_that_another_entry_brings_are_not_compared(tmp_path):
     alone().checkpoint(tmp_path, {"model": saved, "base": saved.frozen}, step=1, filter=TRAINED)
     alone().resume(tmp_path, {"model": model, "base": model.frozen})
     assert_same(weights(model), weights(saved))
+
+
+def test_frozen_weights_may_be_left_out_of_a_block_with_activation_checkpointing(tmp_path):
+    def build(bias):
+        model = tiny_lm()
+        model.blocks[0].up.weight.requires_grad_(False)
+        nn.init.constant_(model.blocks[0].up.bias, bias)
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        return model
+
+    alone().save(tmp_path / "a", {"model": build(1.0)}, filter=TRAINED)
+    assert "blocks.0.up.weight" not in torch.load(tmp_path / "a")["model"]
+    alone().load(tmp_path / "a", {"model": (model := build(2.0))})
+    assert_same(weights(model), weights(build(1.0)))
 
 
 class Counters:
@@ -116,6 +131,9 @@ def test_leaving_out_a_trained_parameter_is_refused_after_saving_it(fabric, tmp_
     resumed = new_state(fabric)
     assert fabric.resume(tmp_path, resumed) == 2
     assert_same(weights(resumed["model"]), weights(state["model"]))
+    with pytest.raises(UsageError, match="leaves out 4 trained.*saved without the filter"):
+        fabric.save(tmp_path / "last", state, filter=keep)
+    assert_same(dict(fabric.load(tmp_path / "last")["model"]), weights(state["model"]))
     with pytest.raises(UsageError, match=r"state\['models'\]\['student'\]"):
         fabric.checkpoint(tmp_path, {"models": {"student": state["model"]}}, 3, filter={"models": lambda *_: False})
 

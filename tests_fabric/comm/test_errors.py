@@ -44,7 +44,8 @@ def test_the_advice_fits_the_calls(names, advice):
 def test_a_conflict_that_is_found_at_exit_is_raised():
     """On a device a rank with one step too many is not held up by it, and gets as far as its exit."""
     store = dist.HashStore()
-    short, long = (CollectiveWatchdog(store, rank, 2, eager=False) for rank in range(2))
+    short, long = (CollectiveWatchdog(store, rank, range(2)) for rank in range(2))
+    short.state.eager = long.state.eager = False
     for watchdog, steps in ((short, 2), (long, 3)):
         for _ in range(steps):
             with watchdog.call("backward"):
@@ -54,11 +55,22 @@ def test_a_conflict_that_is_found_at_exit_is_raised():
         long.close()
 
 
+def test_a_rank_whose_working_directory_has_gone_can_still_say_where_it_is(tmp_path, monkeypatch):
+    store = dist.HashStore()
+    watchdog = CollectiveWatchdog(store, 0, range(2))
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with watchdog.call("barrier"):
+        pass
+    watchdog.close()
+    assert b"test_errors.py" in store.get("status/0")
+
+
 @pytest.mark.parametrize("extra", [0, 1])
 def test_a_collective_that_is_only_queued_is_found_when_its_rank_exits(extra, monkeypatch):
     def scenario(fabric):
         comm = fabric.strategy.comm
-        comm.device, comm.watchdog.eager = torch.device("meta"), False  # from here on nothing waits, as with NCCL
+        comm.device, comm.watchdog.state.eager = torch.device("meta"), False  # from here on nothing waits, as with NCCL
         if fabric.global_rank == extra:
             time.sleep(0.5)  # by then the other has gone, unless it serves the store
             with comm.call("all_reduce"):
