@@ -13,7 +13,7 @@ def accept_full_tensors(module: nn.Module) -> None:
     """Hook each submodule that has DTensors, so that shards are cut for one of them at a time."""
     for owner in module.modules():
         if _own_shards(owner):
-            owner.register_load_state_dict_pre_hook(ShardFullTensors())
+            owner.register_load_state_dict_pre_hook(_cut_shards)
             owner.register_state_dict_post_hook(_after_state_dict)
 
 
@@ -22,15 +22,12 @@ def _own_shards(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in own.items() if shards.is_sharded(tensor)}
 
 
-class ShardFullTensors:
-    """The hook by which each rank keeps its shard of a full tensor."""
-
-    def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-        for name, template in _own_shards(module).items():
-            value = state_dict.get(prefix + name)
-            if isinstance(value, Tensor) and not shards.is_sharded(value) and value.shape == template.shape:
-                with torch.no_grad():
-                    state_dict[prefix + name] = shards.shard_like(value, template)
+def _cut_shards(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, template in _own_shards(module).items():
+        value = state_dict.get(prefix + name)
+        if isinstance(value, Tensor) and not shards.is_sharded(value) and value.shape == template.shape:
+            with torch.no_grad():
+                state_dict[prefix + name] = shards.shard_like(value, template)
 
 
 def _after_state_dict(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -110,5 +110,5 @@ def test_a_save_has_all_the_state_and_another_ranks_shard_is_refused(fabric, tmp
         with pytest.raises(CheckpointError, match="another rank's shard"):
             optimizer.load_state_dict(shard)
     torch.save(shard, tmp_path / f"written by {fabric.global_rank}")
-    with pytest.raises(CheckpointError, match="another rank's shard"):
+    with pytest.raises(CheckpointError, match="rank 0's shard"):
         fabric.load_raw(tmp_path / "written by 0", optimizer)
