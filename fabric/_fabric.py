@@ -624,6 +624,24 @@ class Fabric:
         self._strategy.start()
         return self._strategy.context_parallel(data, dim)
 
+    def full_parameters(self, module: nn.Module) -> AbstractContextManager[None]:
+        """A context in which a model, or a part of one, has whole parameters on every rank. Every rank must enter it.
+
+        They are plain tensors, and forwards gather nothing. When the block ends, all ranks take the values that
+        rank 0 has. A loss may be computed in the block, but under a strategy that shards the model, `backward`,
+        `zero_grad` and `step` come outside it.
+
+        Example:
+            ```python
+            with fabric.full_parameters(model), torch.no_grad():
+                for parameter in model.parameters():
+                    parameter[0] = 0
+            ```
+        """
+        from fabric._step.full_parameters import full_parameters
+
+        return full_parameters(module, self._engine.registry.grad_syncs, self._strategy.for_models().mesh)
+
     def shared_rng(self) -> AbstractContextManager[None]:
         """A context in which all ranks draw the same numbers from torch, NumPy and Python. Every rank must enter it.
 

@@ -152,6 +152,8 @@ def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
 
 # Modules
 
+MODULE_CONVERSION = "_apply"
+"""The method through which `to`, `cuda`, `float` and the like convert a module."""
 MODULE_METHODS_THAT_PARENTS_CALL = ("_apply", "_load_from_state_dict")
 
 
@@ -330,11 +332,6 @@ def outside_torch_func() -> Any:
     return torch._C._DisableFuncTorch()
 
 
-def torch_function_modes() -> list[Any]:
-    """The `TorchFunctionMode`s that are open, the innermost last."""
-    return torch.overrides._get_current_function_mode_stack()
-
-
 # Optimizers
 
 
@@ -464,20 +461,9 @@ def fsdp_renew_dtypes(unit: Any) -> None:
 
 
 def fsdp_is_gathered(unit: Any) -> bool:
-    """Whether the unit's modules hold the gathered parameters now."""
+    """Whether FSDP has the unit's parameters gathered now."""
     group = unit._get_fsdp_state()._fsdp_param_group
     return group is not None and group.is_unsharded
-
-
-def fsdp_is_in_backward(unit: Any) -> bool:
-    """Whether the unit has been gathered for a backward pass, and has yet to reduce its gradients."""
-    group = unit._get_fsdp_state()._fsdp_param_group
-    return group is not None and group._training_state.name == "PRE_BACKWARD"
-
-
-def fsdp_begin_backward(unit: Any, gradient: Tensor) -> None:
-    """Do what FSDP does when backward reaches a unit's output: gather it, and arrange to reduce its gradients."""
-    unit._get_fsdp_state()._pre_backward(gradient)
 
 
 def fsdp_end_backward(units: Iterable[Any]) -> None:
@@ -485,23 +471,6 @@ def fsdp_end_backward(units: Iterable[Any]) -> None:
     for unit in units:
         if unit._get_fsdp_state()._is_root:
             unit._get_fsdp_state()._root_post_backward_final_callback()
-
-
-def fsdp_reduction_event(unit: Any) -> Any:
-    """The event that marks the end of the unit's reduction on FSDP's stream, or None if none is under way."""
-    return unit._get_fsdp_state()._fsdp_param_group._post_reduce_event
-
-
-def fsdp_take_offload_events(unit: Any) -> list[Any]:
-    """Reduce the unit's gradients if FSDP has not yet, and take over the events that mark their arrival on the CPU."""
-    if fsdp_is_in_backward(unit):
-        unit._get_fsdp_state()._fsdp_param_group.post_backward()
-    events = []
-    for record in fsdp_parameters(unit):
-        if record.grad_offload_event is not None:
-            events.append(record.grad_offload_event)
-            record.grad_offload_event = None
-    return events
 
 
 def fsdp_find_units_now(root: Any) -> None:

@@ -6,7 +6,7 @@ Averaging what is already equal changes nothing, so it is always safe to reduce 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -110,7 +110,7 @@ class GradSync:
         return self.sync_enabled
 
     def explain(self, error: RuntimeError) -> str | None:
-        """The cause of an error that torch raised in a backward pass, and the fix, if they lie in this strategy."""
+        """The cause of an error that torch raised in a method or a backward pass, and the fix, if it knows them."""
         return None
 
     def reduce(self, parameters: Iterable[Tensor]) -> None:
@@ -124,8 +124,9 @@ class GradSync:
         """Called before an optimizer changes the module's parameters."""
         self.has_run_forward = False
 
-    def before_listing_parameters(self) -> None:
-        """Called when the user asks the set-up module for its parameters."""
+    def full_parameters(self, module: nn.Module) -> AbstractContextManager[None]:
+        """A context in which those of its parameters that lie in `module` are not sharded."""
+        return nullcontext()
 
     def on_parameters_shared(self) -> None:
         """Called when another model is set up that uses some, but not all, of these parameters."""

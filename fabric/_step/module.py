@@ -18,7 +18,6 @@ from fabric._core import torch_private, tree
 from fabric._core.casting import WriteBack
 from fabric._core.precision import Precision
 from fabric._core.torch_private import uncompiled
-from fabric._parallel import own_export
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._step.registry import ModuleRecord
 from fabric.errors import ConfigError, UsageError
@@ -166,9 +165,15 @@ class FabricModule(nn.Module):
     def _fabric_wrap_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if name not in self._fabric_marked:
+            if name in self._fabric_marked:
+                forward = _wrap_forward(self._fabric_record, method, f"model.{name}")
+                return self._fabric_run_forward(forward, args, kwargs)
+            try:
                 return self._fabric_run_unmarked(name, method, args, kwargs)
-            return self._fabric_run_forward(_wrap_forward(self._fabric_record, method, f"model.{name}"), args, kwargs)
+            except RuntimeError as error:
+                if explanation := self._fabric_grad_sync.explain(error):
+                    raise UsageError(explanation) from error
+                raise
 
         return call
 
@@ -182,7 +187,7 @@ class FabricModule(nn.Module):
         if name in _LIGHTNINGS_ATTRIBUTES and not hasattr(module, name):
             return module if name == "_original_module" else self._fabric_forward_module()
         value = getattr(module, name)
-        if name == own_export.METHOD:  # the tensors that it is given are weights to write, not inputs of a forward
+        if name == "save_pretrained":  # the tensors that it is given are weights to write, not inputs of a forward
             return value
         if inspect.ismethod(value) and value.__self__ is module and _is_users_method(module, name):
             return self._fabric_wrap_method(name, value)
@@ -280,20 +285,9 @@ def _is_users_method(module: object, name: str) -> bool:
     return not defined_in.startswith(("torch.nn.modules", "torch.distributed"))
 
 
-def _before_listing_parameters(record: ModuleRecord) -> None:
-    record.grad_sync.before_listing_parameters()
-    if record.parts and not torch_private.has_fsdp_units(record.grad_sync.module):  # its shards may all be theirs
-        for part in record.parts:
-            part.grad_sync.before_listing_parameters()
-
-
 def _delegate(name: str) -> Callable[..., Any]:
-    lists_parameters = name in ("parameters", "named_parameters")
-
     @functools.wraps(getattr(nn.Module, name))
     def method(self: FabricModule, *args: Any, **kwargs: Any) -> Any:
-        if lists_parameters:
-            _before_listing_parameters(self._fabric_record)
         result = getattr(self.module, name)(*args, **kwargs)
         return self if result is self.module else result
 

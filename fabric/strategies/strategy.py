@@ -24,10 +24,9 @@ from fabric._core.precision import Precision
 from fabric._core.ranks import Ranks
 from fabric._launch import current, spawn
 from fabric._launch.cluster import LAUNCH, Cluster
-from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.mesh import Axis, Mesh
-from fabric._parallel.optim import DTensorStep, OptimizerStep
+from fabric._parallel.optim import OptimizerStep
 from fabric._parallel.rank_random import RankRandom
 from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
@@ -155,12 +154,18 @@ class Strategy:
     def grad_sync(self, module: nn.Module) -> GradSync:
         """How the gradients of a parallelized module are reduced."""
         if self.shards_model:
+            from fabric._parallel.dtensor import DTensorGradSync
+
             return DTensorGradSync(module, self.mesh)
         return AllReduceGradSync(module, self.mesh.gradient_comm)
 
     def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         """How an optimizer's step is taken."""
-        return DTensorStep(optimizer) if self.shards_model else OptimizerStep(optimizer)
+        if self.shards_model:
+            from fabric._parallel.dtensor_step import DTensorStep
+
+            return DTensorStep(optimizer)
+        return OptimizerStep(optimizer)
 
     def connect(self, cluster: Cluster | None) -> Communicator:
         """Meet the other ranks. `cluster` is None for a process that no launcher has started."""

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -337,8 +337,6 @@ def test_open_contexts():
     checkpoint(record, torch.ones(1, requires_grad=True), use_reentrant=False)
     torch.func.vmap(record)(torch.ones(1))
     assert seen == [(False, False), (True, False), (False, True)]
-    with TorchFunctionMode() as outer, TorchFunctionMode() as inner:
-        assert torch_private.torch_function_modes() == [outer, inner]
 
 
 def test_fused_optimizer_skips_its_own_step():
@@ -455,38 +453,10 @@ def check_fsdp_gradients(mesh):
     assert [grad.shape for grad in torch_private.fsdp_unreduced_grads(record)] == [(4, 4)]
     torch_private.fsdp_drop_unreduced_grads(record)
     assert not torch_private.fsdp_unreduced_grads(record)
+    unit(torch.ones(4)).sum().backward()
     unit.set_requires_gradient_sync(True)
-
-    def backward_by_hand(gradient):
-        torch_private.fsdp_begin_backward(unit, gradient)
-        assert torch_private.fsdp_is_in_backward(unit) and torch_private.fsdp_is_gathered(unit)
-        unit[0].weight.grad = torch.ones(4, 4)
-        torch_private.fsdp_end_backward([unit])
-        assert not torch_private.fsdp_is_in_backward(unit) and not torch_private.fsdp_is_gathered(unit)
-
-    trigger = torch.ones(1, requires_grad=True)
-    trigger.register_hook(backward_by_hand)
-    trigger.backward()
-    assert_same(unit[0].weight.grad.full_tensor(), torch.ones(4, 4))
-    assert torch_private.fsdp_take_offload_events(unit) == []
-
-
-@on_ranks(["cuda-nccl1"])
-def test_events_of_offloaded_gradients(fabric):
-    root = layers()
-    for unit in root[2], root:
-        fully_shard(unit, mesh=init_device_mesh("cuda", (1,)), offload_policy=CPUOffloadPolicy())
-    taken = []
-
-    def take_events(_):
-        assert torch_private.fsdp_reduction_event(root[2]) is not None
-        taken.extend(torch_private.fsdp_take_offload_events(root[2]) for _ in range(2))
-
-    inputs = torch.ones(4, device=fabric.device, requires_grad=True)
-    inputs.register_hook(take_events)
-    root(inputs).sum().backward()
-    assert list(map(len, taken)) == [1, 0]
-    assert torch_private.fsdp_reduction_event(root[2]) is None
+    torch_private.fsdp_end_backward([unit])
+    assert not torch_private.fsdp_unreduced_grads(record) and unit[0].weight.grad is not None
 
 
 def test_batch_norm_layers():

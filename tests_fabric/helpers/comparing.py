@@ -22,6 +22,9 @@ class Plain:
     def backward(self, loss, **options):
         loss.backward(**options)
 
+    def full_parameters(self, module):
+        return contextlib.nullcontext()
+
     def no_backward_sync(self, module, enabled=True):
         return contextlib.nullcontext()
 

@@ -21,6 +21,9 @@ class NoFabric:
     def setup_optimizers(self, optimizer):
         return optimizer
 
+    def full_parameters(self, module):
+        return nullcontext()
+
     def no_backward_sync(self, module, enabled):
         return nullcontext()
 

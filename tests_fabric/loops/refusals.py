@@ -100,10 +100,10 @@ REFUSALS = [
         lambda loop: loop.no_sync and loop.stops_within_a_step,
     ),
     Refusal(
-        "FSDP: a second pass through a gradient penalty",
-        "FSDP had already freed",
+        "FSDP: a loss that was kept aside needs weights that have been freed",
+        "went round them",
         FSDP,
-        lambda loop: loop.penalty == "gradient" and loop.backwards == 2,
+        lambda loop: loop.side_loss and (loop.backwards == 2 or loop.extra_forward),
     ),
     Refusal(
         "FSDP: one parameter of a layer is replaced",
@@ -112,9 +112,9 @@ REFUSALS = [
         lambda loop: loop.change == "replace_parameter",
     ),
     Refusal(
-        "tensor parallelism: a gradient penalty",
-        "cannot differentiate twice",
-        ("tp",),
+        "a gradient penalty on a sharded model, outside full_parameters",
+        "cannot go through a sharded model",
+        (*FSDP, "tp"),
         lambda loop: loop.penalty == "gradient",
     ),
     Refusal(

@@ -53,7 +53,7 @@ FOUND = {
         Loop(),
         Loop(micro_batches=2, no_sync="all_but_last", edit="halve", edits_each_micro_batch=True),
     ],
-    "tp2": [Loop(layout="nested", optimizer="sam_closure", penalty="weights"), Loop(penalty="gradient")],
+    "tp2": [Loop(layout="nested", optimizer="closure", penalty="weights"), Loop(penalty="gradient")],
 }
 """Loops that have shown a fault."""
 

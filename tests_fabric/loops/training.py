@@ -178,7 +178,8 @@ class Training:
         loss = (by_row * counts).sum() / counts.sum().clamp(min=1)
         if loop.penalty == "weights":
             model = self.set_up_heads[self.active_heads()[0]]
-            loss = loss + 0.05 * sum(p.square().sum() for p in model.parameters())
+            with self.fabric.full_parameters(model):
+                loss = loss + 0.05 * sum(p.square().sum() for p in model.parameters())
         return loss * LOSS_FACTOR
 
     def extra_forward(self, before):
