@@ -10,7 +10,6 @@ from typing_extensions import override
 
 from fabric._core import mesh_sizes
 from fabric._core.log import logger
-from fabric._parallel.dtensor import DTensorGradSync
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._parallel.tensor import TensorParallel, TensorParallelGradSync
@@ -141,8 +140,9 @@ class MeshStrategy(FSDPStrategy):
 
     @override
     def grad_sync(self, module: nn.Module) -> GradSync:
-        kind = TensorParallelGradSync if self.sizes["tensor"] > 1 else DTensorGradSync
-        return kind(module, self.mesh, self.accumulate_unsharded)
+        if self.sizes["tensor"] == 1:
+            return super().grad_sync(module)
+        return TensorParallelGradSync(module, self.mesh, self.accumulate_unsharded)
 
     @override
     def describe_layout(self) -> str:
