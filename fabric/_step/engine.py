@@ -9,7 +9,7 @@ In one process with no loss scale and no weights there is nothing to do. The eng
 Whether a call communicates must be the same on all ranks, so it never depends on which models are still alive.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -92,7 +92,10 @@ class GradientEngine:
     def _check_before_pass(self, is_weighted: bool) -> None:
         if self._share.check_backward is not None:
             self._share.check_backward(is_weighted)
-        for state in self.registry.states:
+        self._follow_unknown_optimizers(self.registry.states)
+
+    def _follow_unknown_optimizers(self, states: Iterable[GradState]) -> None:
+        for state in states:
             if not state.was_stepped_by_unknown_optimizer():
                 continue
             if state.is_unfinished:
@@ -219,6 +222,7 @@ class GradientEngine:
 
     def before_zero_grad(self, states: Sequence[GradState]) -> None:
         """Called by the `zero_grad` of a set-up optimizer or module."""
+        self._follow_unknown_optimizers(states)
         if self.overflows:
             self.overflows.note_cleared(states)
         for state in states:

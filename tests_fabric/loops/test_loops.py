@@ -38,6 +38,7 @@ FOUND = {
         Loop(precision="16-true", second_optimizer="not_set_up", clear_by="data_zero_"),
         Loop(optimizer="closure", micro_batches=2, clear_before="next_step", loader="side_pass", stop_after=6),
         draw(489),
+        Loop(second_optimizer="not_set_up", micro_batches=2, no_sync="all", counts="unequal", clear_by="model_zeros"),
     ],
     "ddp3-gloo": [draw(288), draw(350), Loop(second_optimizer="not_set_up", no_sync="all")],
     "fsdp3": [
