@@ -1,9 +1,10 @@
 """Run your own PyTorch loop on CPU, CUDA or TPU, in one process or many."""
 
-import os
 from typing import TYPE_CHECKING
 
+from fabric._core import origin as _origin  # noqa: F401  # it notes the working directory now
 from fabric._core.names import import_on_first_use
+from fabric._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fabric import accelerators as accelerators
@@ -19,19 +20,15 @@ if TYPE_CHECKING:
     from fabric.utilities.warnings import disable_possible_user_warnings as disable_possible_user_warnings
     from fabric.wrappers import is_wrapped
 
-# launch() starts the other ranks from here, even if the script has changed directory since.
-_FIRST_DIRECTORY = os.getcwd()
-
-__version__ = "0.1.0"
 __all__ = ["Fabric", "is_wrapped", "seed_everything"]
 
 import_on_first_use(
     __name__,
     {
-        "Fabric": "._fabric",
+        "Fabric": ".fabric",
         "disable_possible_user_warnings": ".utilities.warnings",
         "is_wrapped": ".wrappers",
-        "seed_everything": "._core.seeds",
+        "seed_everything": "fabric._core.seeds",
     },
     lacking={
         **dict.fromkeys(

@@ -28,6 +28,7 @@ from fabric._comm.group import ranks_have_roles
 from fabric._core import interrupts, tree
 from fabric._core.config import PrecisionName, refuse_arguments
 from fabric._core.lightning_hints import FABRIC_ATTRIBUTES, with_hints
+from fabric._core.names import import_on_first_use
 from fabric._core.precision import Precision
 from fabric._core.seeds import seed_everything
 from fabric._data.loader import FabricLoader
@@ -45,6 +46,7 @@ from fabric.strategies.strategy import COPY_FABRICS, Strategy
 from fabric.wrappers import is_wrapped
 
 if TYPE_CHECKING:
+    from fabric.connector import _is_using_cli as _is_using_cli
     from fabric._report.report import Report
     from fabric.loggers import LogQueue
 
@@ -1148,3 +1150,11 @@ def _one_or_all(call: str, results: list[Any], several: Callable[[list[Any]], An
     if not results:
         raise ConfigError(f"{call}() got nothing to set up. Give it at least one.")
     return results[0] if len(results) == 1 else several(results)
+
+
+# After `import fabric as L`, this module is `L.fabric`, which in Lightning is the package.
+import_on_first_use(
+    __name__,
+    {name: f"fabric.{name}" for name in ("accelerators", "loggers", "plugins", "strategies", "utilities", "wrappers")}
+    | {"_is_using_cli": "fabric.connector", "__version__": "fabric._version"},
+)

@@ -83,7 +83,7 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
         strategy = strategy_named(config.strategy, accelerator, world_size, launched=cluster)
     precision_name: Any = config.precision
     precision = Precision(precision_name) if plugin is None else plugin
-    accelerator.check(precision)
+    accelerator.check_precision(precision.precision)
     strategy.bind(accelerator, precision, parallel_devices, config.num_nodes or 1, cluster, devices_in)
     if job is None and accelerator.name != "xla" and not wants_one_device:
         _refuse_separate_jobs(strategy)

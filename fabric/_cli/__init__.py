@@ -5,7 +5,7 @@ from typing import Any
 import click
 from typing_extensions import override
 
-import fabric
+from fabric._version import __version__
 from fabric._cli.checkpoints import consolidate, inspect
 from fabric._cli.doctor import doctor
 from fabric._cli.run import run
@@ -28,6 +28,6 @@ class _Commands(click.Group):
     commands=[run, inspect, consolidate, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(fabric.__version__, prog_name="fabric")
+@click.version_option(__version__, prog_name="fabric")
 def main() -> None:
     """Run your own PyTorch loop on CPU, CUDA or TPU, in one process or many."""

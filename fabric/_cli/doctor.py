@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-import fabric
+from fabric._version import __version__
 from fabric._core.optional import installed_version
 from fabric._launch.cluster import detect
 from fabric._launch.cores import usable_cores
@@ -54,7 +54,7 @@ def _fabric() -> str:
             f"the SSH tool `fabric` {other} is installed too, and has the same import name. "
             "Run `pip uninstall fabric`, and install torch-fabric again."
         )
-    return f"{fabric.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    return f"{__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
 
 
 def _torch() -> str:

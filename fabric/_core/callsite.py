@@ -8,9 +8,10 @@ import threading
 import warnings
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from fabric._core.origin import PACKAGE_FOLDER
+
 _NOT_THE_USERS = (
-    _PACKAGE,
+    PACKAGE_FOLDER + os.sep,
     os.path.join(sysconfig.get_path("platlib"), "torch") + os.sep,
     os.path.join(sysconfig.get_path("platlib"), "tqdm") + os.sep,
     contextlib.__file__,

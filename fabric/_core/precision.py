@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from fabric._core.shards import is_sharded
 from fabric._core.tree import map_tensors
 from fabric.errors import ConfigError, UsageError
 
+_PRECISION_INPUT: TypeAlias = PrecisionName
 _DTYPES = {"32": torch.float32, "64": torch.float64, "16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 _FORWARD_HOOKS = ("convert_input", "convert_output", "forward_context")
 _EXACT_ARGUMENTS = ("timestep", "timesteps", "labels", "input_points", "input_boxes")

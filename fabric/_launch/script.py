@@ -13,7 +13,7 @@ import time
 from functools import partial
 from types import TracebackType
 
-import fabric
+from fabric._core.origin import FIRST_DIRECTORY
 from fabric._core import exit_hooks
 from fabric._core.ranks import Ranks
 from fabric._launch import worker
@@ -90,12 +90,12 @@ def _command() -> tuple[list[str], str]:
     for index, word in enumerate(sys.orig_argv[1:], start=1):
         arguments = sys.orig_argv[index + 1 :]
         if spec and word in (name, f"-m{name}"):
-            return ["-m", name, *arguments], fabric._FIRST_DIRECTORY
+            return ["-m", name, *arguments], FIRST_DIRECTORY
         if not spec and os.path.basename(word) == name:
             # The script's absolute path, less the relative one that was typed, is the directory where it was typed.
             is_relative = word != path and path.endswith(word)
-            return [path, *arguments], path.removesuffix(word) if is_relative else fabric._FIRST_DIRECTORY
-    return [path, *sys.argv[1:]], fabric._FIRST_DIRECTORY  # under a debugger or profiler
+            return [path, *arguments], path.removesuffix(word) if is_relative else FIRST_DIRECTORY
+    return [path, *sys.argv[1:]], FIRST_DIRECTORY  # under a debugger or profiler
 
 
 class _BackgroundSupervisor:

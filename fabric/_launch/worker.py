@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 
+from fabric._core.origin import PACKAGE_FOLDER
 from fabric._launch.cluster import Cluster
 from fabric._launch.cores import thread_share
 from fabric._launch.failure import Failure
 from fabric._launch.supervisor import Worker
 
-_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_ROOT = os.path.dirname(PACKAGE_FOLDER)
 # Only fabric is taken from its folder. That may be site-packages, which must not come before Python's own modules.
 _BOOT = f"""
 import sys

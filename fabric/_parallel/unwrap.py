@@ -17,7 +17,7 @@ from torch import nn
 from fabric._core import torch_private
 from fabric._quantization.sharded_weight import class_without_properties, set_state_and_rejoin, sharded_weights
 
-_FABRIC_CODE = ("fabric._parallel.", "fabric._step.", "fabric.strategies.")
+_FABRIC_CODE = ("fabric._parallel.", "fabric._setup.", "fabric._step.", "fabric.strategies.")
 _HOOK_CODE = (*_FABRIC_CODE, "torch.distributed.")
 _WRAPPER_CODE = (*_HOOK_CODE, "torch.utils.checkpoint")
 # A user's module may well hold a function such as `dist.all_reduce` or `checkpoint` as an attribute.

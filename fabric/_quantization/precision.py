@@ -10,13 +10,14 @@ from typing_extensions import override
 
 from fabric._core.config import PrecisionName, choose
 from fabric._core.layers import change_class
-from fabric._core.optional import require
+from fabric._core.optional import installed_version, require
 from fabric._core.precision import Precision
 from fabric._core.quantized import is_bitsandbytes, is_wrapper
 from fabric._core.torch_private import child_slots, parameter_slots
 from fabric._quantization.empty import keep_source
 from fabric.errors import ConfigError
 
+_BITSANDBYTES_AVAILABLE = installed_version("bitsandbytes") is not None
 _MODES = ("nf4", "nf4-dq", "fp4", "fp4-dq", "int8", "int8-training")
 _TRUE_PRECISIONS: dict[torch.dtype, PrecisionName] = {
     torch.float32: "32-true",

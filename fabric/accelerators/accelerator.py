@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fabric._core.config import Devices
 from fabric._core.lightning_hints import ACCELERATOR_ATTRIBUTES, with_hints
-from fabric._core.precision import Precision
 from fabric._core.timeline import Event, HostEvent
 from fabric._core.tree import move
 from fabric.errors import ConfigError
@@ -67,8 +66,8 @@ class Accelerator(ABC):
             )
         return [torch.device(self.name, index) for index in indices]
 
-    def check(self, precision: Precision) -> None:
-        """Raise if the device cannot compute in this precision."""
+    def check_precision(self, name: str) -> None:
+        """Raise if the device cannot compute in the precision of this name."""
 
     def before_launch(self, local_size: int, num_nodes: int) -> None:
         """Called in the process that is about to start the ranks, which inherit its environment."""

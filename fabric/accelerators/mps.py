@@ -3,7 +3,6 @@
 import torch
 from typing_extensions import override
 
-from fabric._core.precision import Precision
 from fabric.accelerators._torch import TorchAccelerator
 from fabric.errors import ConfigError
 
@@ -28,8 +27,8 @@ class MPSAccelerator(TorchAccelerator):
         return 1
 
     @override
-    def check(self, precision: Precision) -> None:
-        if precision.dtype == torch.float64:
+    def check_precision(self, name: str) -> None:
+        if name == "64-true":
             raise ConfigError("precision='64-true' cannot run on mps, which has no float64. Use accelerator='cpu'.")
 
     @override

@@ -15,7 +15,6 @@ from typing_extensions import override
 
 from fabric._core.config import Devices
 from fabric._core.optional import installed_version
-from fabric._core.precision import Precision
 from fabric._core.tree import map_tensors, move
 from fabric.accelerators.accelerator import Accelerator
 from fabric.errors import ConfigError
@@ -83,11 +82,11 @@ class XLAAccelerator(Accelerator):
         return super().devices(wanted)
 
     @override
-    def check(self, precision: Precision) -> None:
-        if precision.scales_loss:
+    def check_precision(self, name: str) -> None:
+        if name.startswith("16"):
             raise ConfigError(
-                f"precision={precision.precision!r} cannot run on XLA: TPUs have no fp16 arithmetic, and its overflow "
-                f"test would stall the device at every step. Use precision='bf{precision.precision}'."
+                f"precision={name!r} cannot run on XLA: TPUs have no fp16 arithmetic, and its overflow "
+                f"test would stall the device at every step. Use precision='bf{name}'."
             )
 
     @override

@@ -1,5 +1,0 @@
-"""temporary"""
-
-from fabric._launch.environment import ClusterEnvironment
-
-__all__ = ["ClusterEnvironment"]

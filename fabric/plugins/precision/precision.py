@@ -1,8 +1,0 @@
-"""temporary"""
-
-from fabric._core.config import PrecisionName
-from fabric._core.precision import Precision
-
-__all__ = ["_PRECISION_INPUT", "Precision"]
-
-_PRECISION_INPUT = PrecisionName
