@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric._checkpoint import metadata
+from fabric._checkpoint.sharded import shard_index
 from fabric.strategies import FSDPStrategy
 
 LAYERS = 4
@@ -47,7 +47,9 @@ def counting(folder: str) -> Iterator[Counter[str]]:
         for patch in (
             on_files(builtins, "open"),
             *(on_files(os, name) for name in ("stat", "lstat", "listdir", "scandir", "mkdir", "remove", "replace")),
-            counted(metadata, "read", "shards listed", lambda read: sum(len(one[2]) for one in read.tensors.values())),
+            counted(
+                shard_index, "read", "shards listed", lambda read: sum(len(one[2]) for one in read.tensors.values())
+            ),
         ):
             stack.enter_context(patch)
         yield counts

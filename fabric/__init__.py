@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fabric._core import origin as _origin  # noqa: F401  # it notes the working directory now
-from fabric._core.names import import_on_first_use
+from fabric._core.config.lazy_names import import_on_first_use
+from fabric._core.process import origin as _origin  # noqa: F401  # it notes the working directory, which may change
 from fabric._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from fabric import strategies as strategies
     from fabric import utilities as utilities
     from fabric import wrappers as wrappers
-    from fabric._core.seeds import seed_everything
-    from fabric._fabric import Fabric
+    from fabric._core.process.seeds import seed_everything
+    from fabric.fabric import Fabric
     from fabric.utilities.warnings import disable_possible_user_warnings as disable_possible_user_warnings
     from fabric.wrappers import is_wrapped
 
@@ -28,7 +28,7 @@ import_on_first_use(
         "Fabric": ".fabric",
         "disable_possible_user_warnings": ".utilities.warnings",
         "is_wrapped": ".wrappers",
-        "seed_everything": "fabric._core.seeds",
+        "seed_everything": "fabric._core.process.seeds",
     },
     lacking={
         **dict.fromkeys(

@@ -8,10 +8,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from fabric._comm import group
-from fabric._core.config import Config
-from fabric._launch import current, script, worker
-from fabric._launch.cluster import FABRIC_RUN, LAUNCH, detect
+from fabric._comm.join import group
+from fabric._core.config.settings import Config
+from fabric._launch.detect import current_rank
+from fabric._launch.detect.cluster import FABRIC_RUN, LAUNCH, detect
+from fabric._launch.start import from_script, rank_process
 from fabric.errors import UsageError
 from fabric.strategies import Strategy
 
@@ -30,17 +31,17 @@ def spawns(strategy: Strategy) -> bool:
 
 def start_here(strategy: Strategy) -> None:
     """Make this process a rank, starting the others from the script if nobody else has."""
-    worker.end_of_imports()
+    rank_process.end_of_imports()
     if strategy.started:
         return
-    if strategy.world_size > 1 and current.works_for_its_rank():
+    if strategy.world_size > 1 and current_rank.works_for_its_rank():
         return  # a spawned loader worker, which imports the script again
     if strategy.cluster is not None or strategy.world_size == 1 or strategy.is_detached:
         strategy.start()
     else:
         group.leave()
         strategy.accelerator.before_launch(strategy.ranks.local_size, strategy.ranks.num_nodes)
-        strategy.start(script.start_others(strategy.ranks.local_size, strategy.ranks.num_nodes))
+        strategy.start(from_script.start_others(strategy.ranks.local_size, strategy.ranks.num_nodes))
 
 
 def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -51,7 +52,7 @@ def spawn(strategy: Strategy, function: Callable[..., Any], args: tuple[Any, ...
         raise UsageError(
             "This Fabric has been used in this process already, so it cannot launch. Use it inside the function only."
         )
-    worker.end_of_imports()
+    rank_process.end_of_imports()
     group.leave()
     strategy.accelerator.before_launch(strategy.ranks.local_size, strategy.ranks.num_nodes)
     return _launched_function.run(strategy, function, args, kwargs)

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fabric._checkpoint.averaging import average_over_ranks
-from fabric._checkpoint.rescue import rescue
-from fabric._comm.calls import RETURN
-from fabric._core import seeds, shards, tree
-from fabric._core.log import logger
-from fabric._core.packing import TensorPickler, pack, unpack
-from fabric._launch.cluster import detect
+from fabric._checkpoint.save.rescue import rescue
+from fabric._checkpoint.state.averaging import average_over_ranks
+from fabric._comm.watchdog.call_log import RETURN
+from fabric._core.process import seeds
+from fabric._core.process.log import logger
+from fabric._core.tensors import shards, tree
+from fabric._core.tensors.packing import TensorPickler, pack, unpack
+from fabric._launch.detect.cluster import detect
 from fabric._results import PackedResult, pack_result
 from fabric._step.module import original
 from fabric.errors import UsageError

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fabric._comm import group
-from fabric._core.config import LAUNCHER_DEVICE_MASK, PRECISIONS, Config, choose, device_count, device_mask
-from fabric._core.precision import Precision
-from fabric._launch.cluster import FABRIC_RUN, LAUNCH, SCRIPTS_GROUP, Cluster, sign_of_other_processes
+from fabric._comm.join import group
+from fabric._core.config.settings import LAUNCHER_DEVICE_MASK, PRECISIONS, Config, choose, device_count, device_mask
+from fabric._launch.detect.cluster import FABRIC_RUN, LAUNCH, SCRIPTS_GROUP, Cluster, sign_of_other_processes
 from fabric.accelerators import Accelerator, accelerator_named
 from fabric.errors import ConfigError
+from fabric.plugins.precision.precision import Precision
 from fabric.strategies import SingleDeviceStrategy, Strategy, strategy_named
 
 _TPU_DEVICE_TYPES = ("tpu", "xla")  # under TorchTPU and under torch_xla
@@ -48,7 +48,7 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
     # `job` is what launched this process. `cluster` is the same, unless this Fabric does not run on that job's ranks.
     job = group.find_cluster()
     if environment is not None:
-        from fabric._launch.environment import cluster_of
+        from fabric.plugins.environments.cluster_environment import cluster_of
 
         job = cluster_of(environment, job, _device_count(config), config.num_nodes)
     beside_gpus = _is_cpu_fabric_in_gpu_job(accelerator, config)
@@ -155,7 +155,7 @@ def _sort_plugins(plugins: Any, precision: Any) -> tuple[Precision | None, Any]:
     given = _as_list(plugins)
     if not given:
         return None, None
-    from fabric._launch.environment import describes_cluster
+    from fabric.plugins.environments.cluster_environment import describes_cluster
 
     precisions = [plugin for plugin in given if isinstance(plugin, Precision)]
     environments = [plugin for plugin in given if describes_cluster(plugin)]

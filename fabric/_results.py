@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._comm.calls import FINISHED, RETURN
-from fabric._core import shards, tree
-from fabric._core.packing import TensorPickler, unpack
-from fabric._launch.failure import is_peer_loss
-from fabric._parallel.optim import parameters_of
+from fabric._comm.watchdog.call_log import FINISHED, RETURN
+from fabric._core.tensors import shards, tree
+from fabric._core.tensors.packing import TensorPickler, unpack
+from fabric._launch.supervise.failure import is_peer_loss
+from fabric._parallel.optimizers.step import parameters_of
+from fabric._parallel.optimizers.zero import ZeROStep
 from fabric._parallel.unwrap import reduce_as_plain_module
-from fabric._parallel.zero import ZeROStep
 from fabric._step.module import original
 from fabric._step.optimizer import FabricOptimizer, find_record
 from fabric.errors import MismatchError

@@ -3,7 +3,7 @@
 import os
 from typing import TypeAlias
 
-from fabric._core.config import PrecisionName
+from fabric._core.config.settings import PrecisionName
 from fabric.plugins import ClusterEnvironment, Precision
 
 _PLUGIN_INPUT: TypeAlias = Precision | ClusterEnvironment

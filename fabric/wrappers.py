@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fabric._core import tree
-from fabric._core.torch_private import uncompiled
+from fabric._core.tensors import tree
+from fabric._core.tensors.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer

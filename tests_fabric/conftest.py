@@ -22,7 +22,7 @@ import torch.distributed.tensor.parallel
 
 pytest.register_assert_rewrite("tests_fabric.helpers.harness")
 
-import fabric._fabric  # noqa: F401
+import fabric.fabric  # noqa: F401
 from tests_fabric import gpusim
 from tests_fabric.helpers import fork_server
 from tests_fabric.helpers.harness import GPU_TYPES, gpu_count, on_gpus

@@ -10,7 +10,7 @@ from torch import nn
 
 from fabric import Fabric
 from fabric._cli.run import run
-from fabric._core.config import LAUNCHER_DEVICE_MASK, Config, device_mask
+from fabric._core.config.settings import LAUNCHER_DEVICE_MASK, Config, device_mask
 from fabric.accelerators import CPUAccelerator
 from fabric.errors import ConfigError
 from fabric.plugins import Precision

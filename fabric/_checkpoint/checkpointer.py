@@ -12,20 +12,22 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint import rank_values, records, single_file_writer
-from fabric._checkpoint.agreement import disagreement
-from fabric._checkpoint.capture import Capture, Filter, check_state
-from fabric._checkpoint.gathering import gather_to_rank_zero
+from fabric._checkpoint.format import single_file_writer
 from fabric._checkpoint.rank_zero import on_rank_zero, rank_zero_path
-from fabric._checkpoint.storage import StoragePath, wrap_errors
+from fabric._checkpoint.save import rank_values
+from fabric._checkpoint.save.agreement import disagreement
+from fabric._checkpoint.save.gathering import gather_to_rank_zero
+from fabric._checkpoint.state import records
+from fabric._checkpoint.state.capture import Capture, Filter, check_state
 from fabric._comm.communicator import Communicator
-from fabric._core.timeline import Activity
+from fabric._core.process.timeline import Activity
 from fabric._data.setup import LoaderSetup
 from fabric._step.engine import GradientEngine
+from fabric._storage.paths import StoragePath, wrap_errors
 from fabric.errors import CheckpointError, ConfigError, MismatchError, UsageError
 
 if TYPE_CHECKING:
-    from fabric._checkpoint.background import Background
+    from fabric._checkpoint.save.background import Background
 
 REFUSED = "refused"
 
@@ -63,7 +65,7 @@ class Checkpointer:
         omitted: dict[str, Any] = {}
         lost_training = None
         if filter:
-            from fabric._checkpoint.filtering import apply_filter
+            from fabric._checkpoint.save.filtering import apply_filter
 
             saved, omitted, lost_training = apply_filter(saved, state, filter, self.set_up_optimizers(), self.comm)
         layouts = records.layouts(saved, self.strategy.root_device)
@@ -92,7 +94,7 @@ class Checkpointer:
         strategy = self.strategy
         plan = None
         if strategy.sharded_checkpoints:
-            from fabric._checkpoint import folder
+            from fabric._checkpoint.sharded import folder
 
             plan, saved = folder.plan_writes(saved, self.comm, strategy.local_shards)
         values = gather_to_rank_zero(saved, strategy.is_global_zero, background=not blocking)
@@ -108,7 +110,7 @@ class Checkpointer:
         if blocking:
             write(self.comm)
             return None
-        from fabric._checkpoint.background import Background
+        from fabric._checkpoint.save.background import Background
 
         background = self._background = self._background or Background(strategy.accelerator.pins_memory)
         plan, values = self.comm.run_or_raise_all(lambda: background.snapshot((plan, values)))
@@ -131,7 +133,7 @@ class Checkpointer:
         self, place: StoragePath, state: Mapping[str, Any] | Optimizer, strict: bool, weights_only: bool, verify: bool
     ) -> dict[str, Any]:
         """Open a checkpoint, and restore a state, or an optimizer from a bare state dict. Returns the rest."""
-        from fabric._checkpoint import reading, restore, staging
+        from fabric._checkpoint.load import reading, restore, staging
 
         self.wait_for_background()
         # With a memory-mapped file, a rank reads only the parts that it needs.

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from fabric._checkpoint.checkpointer import Checkpointer, check_module
-from fabric._checkpoint.gathering import gather_copies
 from fabric._checkpoint.rank_zero import from_rank_zero
-from fabric._checkpoint.rescue import rescue
+from fabric._checkpoint.save.gathering import gather_copies
+from fabric._checkpoint.save.rescue import rescue
 from fabric.errors import MismatchError
 
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fabric._checkpoint.storage import StoragePath
 from fabric._comm.communicator import Communicator
-from fabric._core.log import logger
+from fabric._core.process.log import logger
+from fabric._storage.paths import StoragePath
 from fabric.errors import MismatchError
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from typing import Any
 import click
 from typing_extensions import override
 
-from fabric._version import __version__
 from fabric._cli.checkpoints import consolidate, inspect
 from fabric._cli.doctor import doctor
 from fabric._cli.run import run
+from fabric._version import __version__
 from fabric.errors import FabricError
 
 

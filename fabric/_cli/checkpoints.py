@@ -23,8 +23,8 @@ def inspect(checkpoint: str, verify: bool, weights_only: bool) -> None:
     CHECKPOINT is a file, a sharded folder, or a folder of numbered checkpoints, as a path or a URL. No tensor is
     loaded. The exit status is 1 if it is damaged.
     """
-    from fabric._checkpoint.inspecting import describe
-    from fabric._checkpoint.storage import StoragePath
+    from fabric._cli.inspecting import describe
+    from fabric._storage.paths import StoragePath
 
     for line in describe(StoragePath.of(checkpoint), verify, weights_only):
         click.echo(line)
@@ -47,8 +47,8 @@ def consolidate(checkpoint: str, output: str | None, key: str | None, force: boo
 
     CHECKPOINT and FILE are paths or URLs. This runs in one process, and needs memory for all that it writes.
     """
-    from fabric._checkpoint import consolidating
-    from fabric._checkpoint.storage import StoragePath
+    from fabric._cli import consolidating
+    from fabric._storage.paths import StoragePath
 
     source = StoragePath.of(checkpoint)
     target = source.parent / f"{source.name}.consolidated" if output is None else StoragePath.of(output)

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
+from fabric._core.config.optional import installed_version
+from fabric._launch.detect.cluster import detect
+from fabric._launch.detect.cores import usable_cores
 from fabric._version import __version__
-from fabric._core.optional import installed_version
-from fabric._launch.cluster import detect
-from fabric._launch.cores import usable_cores
 from fabric.errors import ConfigError
 
 _OLDEST_TORCH = (2, 9)
@@ -119,6 +119,7 @@ def _cluster() -> str:
 
 def _two_ranks() -> str:
     from fabric.accelerators import accelerator_named
+    from fabric.fabric import Fabric
 
     if detect() is not None:
         return "not tried inside a job"
@@ -128,7 +129,7 @@ def _two_ranks() -> str:
     # A TPU runs only in groups of the sizes that its wiring allows, and two may not be one of them.
     has_two = accelerator.name not in ("tpu", "xla") and accelerator.auto_device_count() > 1
     try:
-        job = fabric.Fabric(accelerator=accelerator.name if has_two else "cpu", devices=2, strategy=strategy)
+        job = Fabric(accelerator=accelerator.name if has_two else "cpu", devices=2, strategy=strategy)
         return str(job.launch(_time_all_reduce))
     except Exception as error:
         raise ConfigError(

@@ -10,9 +10,9 @@ from typing import Any
 import click
 from typing_extensions import override
 
-from fabric._core import exit_hooks
-from fabric._core.config import LAUNCHER_DEVICE_MASK, Config, device_count, device_mask
-from fabric._core.optional import installed_version
+from fabric._core.config.optional import installed_version
+from fabric._core.config.settings import LAUNCHER_DEVICE_MASK, Config, device_count, device_mask
+from fabric._core.process import exit_hooks
 from fabric.errors import ConfigError
 
 _JOB_OPTIONS = (
@@ -116,9 +116,9 @@ def run(
     Everything after the script goes to the script. If no option comes before the script, the first eight options
     below may also follow it, up to a `--`.
     """
-    from fabric._launch.output import Output
-    from fabric._launch.rounds import Options
-    from fabric._launch.run import run as run_job
+    from fabric._launch.restart.loop import run as run_job
+    from fabric._launch.restart.rounds import Options
+    from fabric._launch.supervise.output import Output
 
     is_elastic = isinstance(num_nodes, range)
     config = Config.parse(**options, num_nodes=None if is_elastic else num_nodes)
@@ -156,7 +156,7 @@ def _check_node_rank(node_rank: int | None, num_nodes: int | range | None) -> No
 
 
 def _refuse_separate_jobs(local_size: int) -> None:
-    from fabric._launch.cluster import detect, sign_of_other_processes
+    from fabric._launch.detect.cluster import detect, sign_of_other_processes
 
     try:
         outer = detect()

@@ -20,17 +20,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabric._comm import collectives
-from fabric._comm.checks import Describe, check_same, checked_exchange
-from fabric._comm.transport import LocalChannel, LocalTransport, Transport
-from fabric._core import interrupts, torch_private
-from fabric._core.batch_share import BatchShare
-from fabric._core.packing import dumps_on_cpu, pack, unpack
-from fabric._core.timeline import Activity, Timeline
+from fabric._comm.collectives import reduce_and_broadcast
+from fabric._comm.collectives.checks import Describe, check_same, checked_exchange
+from fabric._comm.transports.base import LocalChannel, LocalTransport, Transport
+from fabric._core.process import interrupts
+from fabric._core.process.timeline import Activity, Timeline
+from fabric._core.tensors import torch_private
+from fabric._core.tensors.batch_share import BatchShare
+from fabric._core.tensors.packing import dumps_on_cpu, pack, unpack
 from fabric.errors import ConfigError, RankFailedError, UsageError
 
 if TYPE_CHECKING:
-    from fabric._comm.gather import Gatherer
+    from fabric._comm.collectives.gather import Gatherer
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -197,20 +198,20 @@ class Communicator:
         if not isinstance(src, int) or not 0 <= src < self.size:
             raise ConfigError(f"src={src!r} is not a rank of this job. Give one from 0 to {self.size - 1}.")
         with self.call("broadcast"), self.waiting():
-            return collectives.broadcast(self.transport, device or self.device, obj, src)
+            return reduce_and_broadcast.broadcast(self.transport, device or self.device, obj, src)
 
     def all_reduce(self, data: Any, reduce_op: Any = "mean", counts: bool = True) -> Any:
         """Reduce every tensor and number in `data`. Unless this rank `counts`, it adds nothing to a sum or product."""
-        op = collectives.parse_reduce_op(reduce_op)
-        leaves = collectives.Leaves("all_reduce", data, self.device, self.supports_float64)
+        op = reduce_and_broadcast.parse_reduce_op(reduce_op)
+        leaves = reduce_and_broadcast.Leaves("all_reduce", data, self.device, self.supports_float64)
         with self.call("all_reduce"), self.waiting():
-            return collectives.all_reduce(self.transport, leaves, op, counts)
+            return reduce_and_broadcast.all_reduce(self.transport, leaves, op, counts)
 
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
         """Stack every tensor and number in `data` over the ranks."""
-        from fabric._comm.all_gather import all_gather
+        from fabric._comm.collectives.all_gather import all_gather
 
-        leaves = collectives.Leaves("all_gather", data, self.device, self.supports_float64)
+        leaves = reduce_and_broadcast.Leaves("all_gather", data, self.device, self.supports_float64)
         with self.call_in_pass("all_gather"), self.waiting():
             return all_gather(self.transport, leaves, sync_grads, self._sum_gradient_of_this_call())
 
@@ -223,7 +224,7 @@ class Communicator:
 
     @cached_property
     def _gatherer(self) -> "Gatherer":
-        from fabric._comm.gather import Gatherer
+        from fabric._comm.collectives.gather import Gatherer
 
         return Gatherer(self.transport, self.device, self.batch_share)
 
@@ -293,7 +294,7 @@ class Communicator:
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's small picklable value."""
         with self.waiting():
-            return collectives.all_gather_object(self.transport, value)
+            return reduce_and_broadcast.all_gather_object(self.transport, value)
 
     def distinct_objects(self, value: T) -> list[T]:
         """Like `all_gather_object`, but a value that several ranks have is listed once, where the first has it."""
@@ -349,15 +350,15 @@ class Communicator:
 
     def checked_all_gather_tensor(self, tensor: Tensor, subject: str) -> Tensor:
         """The ranks' small tensors, stacked on a new first axis, unseen by autograd."""
-        from fabric._comm.all_gather import checked_all_gather_tensor
+        from fabric._comm.collectives.all_gather import checked_all_gather_tensor
 
         with self.waiting():
             return checked_all_gather_tensor(self.transport, tensor, subject)
 
     def sum_gradient(self, gradient: Tensor, subject: str, counts: bool = True) -> Tensor:
         """The backward pass of a collective: the sum of the gradients of the ranks that count. It begins a call."""
-        from fabric._comm.all_gather import checked_sum
-        from fabric._comm.gradients import SumOverRanks
+        from fabric._comm.collectives.all_gather import checked_sum
+        from fabric._comm.collectives.gradients import SumOverRanks
 
         def sum_over_ranks(tensor: Tensor) -> Tensor:
             with self.call_in_pass("backward"), self.waiting():
@@ -376,7 +377,7 @@ class Communicator:
     def all_reduce_(self, tensor: Tensor, op: str) -> None:
         """Reduce a contiguous tensor in place. `op` is "sum", "product", "min" or "max"."""
         with self.waiting():
-            collectives.reduce_in_place(self.transport, tensor, op)
+            reduce_and_broadcast.reduce_in_place(self.transport, tensor, op)
 
     def all_gather_tensor(self, tensor: Tensor) -> Tensor:
         """The ranks' contiguous tensors, stacked on a new first axis."""
@@ -386,7 +387,7 @@ class Communicator:
     def broadcast_coalesced(self, tensors: Iterable[Tensor], src: int = 0) -> None:
         """Overwrite any number of tensors with those of rank `src`, in few collectives, unseen by autograd."""
         with self.waiting():
-            collectives.broadcast_coalesced(self.transport, tensors, src)
+            reduce_and_broadcast.broadcast_coalesced(self.transport, tensors, src)
 
     def flush_graph(self) -> None:
         """Start the collectives that a lazy device has only recorded. Call this before reading a result."""

@@ -16,13 +16,13 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 from typing_extensions import override
 
-from fabric._core import interrupts
-from fabric._core.config import whole_number
-from fabric._core.timeline import Timeline
+from fabric._core.config.settings import whole_number
+from fabric._core.process import interrupts
+from fabric._core.process.timeline import Timeline
 from fabric._data.numbering import LoaderNumber
 from fabric._data.passes import PassTracker
-from fabric._data.position import Position
-from fabric._data.source import Item, Source
+from fabric._data.reading.position import Position
+from fabric._data.reading.source import Item, Source
 from fabric._data.training import Training
 from fabric._data.uneven_steps import BatchWeights, LoaderUse, WeightedPass
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from fabric._core.seeds import derive
-from fabric._data.position import Order, Position
+from fabric._core.process.seeds import derive
+from fabric._data.reading.position import Order, Position
 from fabric._data.training import Progress, Training
 from fabric.errors import UsageError
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fabric._core.config import whole_number
-from fabric._data.indexed import IndexedSource
+from fabric._core.config.settings import whole_number
+from fabric._data.indexed.source import IndexedSource
 from fabric.errors import CheckpointError
 
 _KEYS = {"epoch", "position", "seed", "index", "world_size"}

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fabric._data.dataset_check import check_same_dataset
-from fabric._data.indexed import IndexedSource, existing_shard_count
+from fabric._data.indexed.dataset_check import check_same_dataset
+from fabric._data.indexed.source import IndexedSource, existing_shard_count
 from fabric._data.loader import FabricLoader
-from fabric._data.nested import nested_objects
 from fabric._data.numbering import LoaderNumber, LoaderNumbering
-from fabric._data.source import Source
+from fabric._data.reading.nested import nested_objects
+from fabric._data.reading.source import Source
 from fabric._data.training import Engine, Training
 from fabric._data.uneven_steps import BatchWeights
 from fabric.errors import ConfigError, MismatchError
@@ -62,7 +62,7 @@ class LoaderSetup:
         arguments = (loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
         source: Source
         if is_stream:
-            from fabric._data.stream import StreamSource
+            from fabric._data.streams.source import StreamSource
 
             source = StreamSource(*arguments)
             source.compare_ranks(strategy, split)

@@ -18,7 +18,7 @@ from functools import partial
 import torch
 
 from fabric._comm.communicator import Communicator
-from fabric._data.source import Item, UnevenStep
+from fabric._data.reading.source import Item, UnevenStep
 from fabric._data.training import Training
 from fabric.errors import UsageError
 

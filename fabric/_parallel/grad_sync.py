@@ -15,9 +15,9 @@ from torch.distributed.algorithms import Join, Joinable
 from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
-from fabric._core import torch_private
-from fabric._core.flat import buckets, flatten, unflatten
-from fabric._core.shards import to_local
+from fabric._core.tensors import torch_private
+from fabric._core.tensors.flat import buckets, flatten, unflatten
+from fabric._core.tensors.shards import to_local
 from fabric._parallel.placement import persistent_buffers
 from fabric.errors import UsageError
 

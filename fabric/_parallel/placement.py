@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
-from fabric._core import torch_private
-from fabric._core.quantized import has_quantized_layers, is_quantized
-from fabric._core.shards import is_sharded
-from fabric._core.torch_private import inner_tensors, parameter_slots, without_wrapper_names
+from fabric._core.tensors import torch_private
+from fabric._core.tensors.quantized import has_quantized_layers, is_quantized
+from fabric._core.tensors.shards import is_sharded
+from fabric._core.tensors.torch_private import inner_tensors, parameter_slots, without_wrapper_names
 from fabric.errors import ConfigError
 
 Slot = tuple[nn.Module, str]

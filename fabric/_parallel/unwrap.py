@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from fabric._core import torch_private
+from fabric._core.tensors import torch_private
 from fabric._quantization.sharded_weight import class_without_properties, set_state_and_rejoin, sharded_weights
 
 _FABRIC_CODE = ("fabric._parallel.", "fabric._setup.", "fabric._step.", "fabric.strategies.")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core import shards
+from fabric._core.tensors import shards
 from fabric._quantization.weight import Parts, UnshardedWeight
 
 LAYOUT_KEY = "weight_format"

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fabric._core import quantized
-from fabric._core.torch_private import parameter_slots
+from fabric._core.tensors import quantized
+from fabric._core.tensors.torch_private import parameter_slots
 from fabric._quantization.bitsandbytes_weights import EightBitWeight, FourBitWeight
 from fabric._quantization.sharded_weight import sharded_weights
-from fabric._quantization.torchao_weight import TorchAOWeight
+from fabric._quantization.torchao_weights import TorchAOWeight
 from fabric._quantization.weight import QuantizedWeight
 
 

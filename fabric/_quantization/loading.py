@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._core import quantized, shards
+from fabric._core.tensors import quantized, shards
 from fabric._quantization.bitsandbytes_weights import LAYOUT_KEY, BitsandbytesWeight
 from fabric._quantization.find import own_weights, quantized_weights
 from fabric._quantization.sharded_weight import ShardedWeight, sharded_weights
-from fabric._quantization.torchao_weight import TorchAOWeight
+from fabric._quantization.torchao_weights import TorchAOWeight
 from fabric._quantization.weight import QuantizedWeight
 from fabric.errors import CheckpointError
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fabric._core import quantized, shards, tree
-from fabric._core.flat import as_bytes
-from fabric._core.torch_private import dtensor_like, unwrap_subclass, wrap_subclass
+from fabric._core.tensors import quantized, shards, tree
+from fabric._core.tensors.flat import as_bytes
+from fabric._core.tensors.torch_private import dtensor_like, unwrap_subclass, wrap_subclass
 
 _SHARDS = "__quantized_shards__"
 _PLAIN = "values"

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._core import quantized
-from fabric._core.torch_private import parameter_slots
+from fabric._core.tensors import quantized
+from fabric._core.tensors.torch_private import parameter_slots
 from fabric._quantization.bitsandbytes_weights import BitsandbytesWeight
 from fabric._quantization.find import quantized_weights
 from fabric._quantization.loading import load_state_dict_hook

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core import quantized, shards
-from fabric._core.torch_private import dtensor_like, parameter_slots
+from fabric._core.tensors import quantized, shards
+from fabric._core.tensors.torch_private import dtensor_like, parameter_slots
 from fabric._quantization.weight import Parts, QuantizedWeight, UnshardedWeight
 
 _HAS_PROPERTY = "_fabric_has_property"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._core.torch_private import parameter_slots
+from fabric._core.tensors.torch_private import parameter_slots
 
 Parts = dict[str, Tensor]
 

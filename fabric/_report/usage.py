@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from fabric._core.timeline import Activity, Measurement
+from fabric._core.process.timeline import Activity, Measurement
 from fabric.strategies import Strategy
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fabric._comm.communicator import Communicator
-from fabric._core import shards, torch_private
+from fabric._core.tensors import shards, torch_private
 from fabric.errors import NonFiniteError
 
 

@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.algorithms import Join, Joinable, JoinHook
 from typing_extensions import override
 
-from fabric._core.precision import Precision
 from fabric._parallel.batch_norm import is_synchronised
 from fabric._parallel.grad_sync import AllReduceGradSync, unsupported_in_join
-from fabric._step.grad_state import GradState
+from fabric._step.gradients.grad_state import GradState
+from fabric.plugins.precision.precision import Precision
 
 
 class DistributedModule(nn.Module, Joinable):

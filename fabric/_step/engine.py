@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 from fabric._parallel.grad_sync import GradSync
-from fabric._step.backward_pass import UNWEIGHTED, BackwardPass, Weighting
-from fabric._step.grad_state import GradState, Phase
-from fabric._step.hand_edits import HandEdits
-from fabric._step.late_checks import LateChecks
-from fabric._step.registry import ModuleRecord, OptimizerRecord, Registry
+from fabric._step.gradients.backward_pass import UNWEIGHTED, BackwardPass, Weighting
+from fabric._step.gradients.grad_state import GradState, Phase
+from fabric._step.gradients.hand_edits import HandEdits
+from fabric._step.gradients.late_checks import LateChecks
+from fabric._step.gradients.registry import ModuleRecord, OptimizerRecord, Registry
 from fabric.errors import UsageError
 from fabric.strategies import Strategy
 
 if TYPE_CHECKING:
     from fabric._step.fp16.loss_scale import LossScale
     from fabric._step.fp16.overflows import Overflows
-    from fabric._step.strays import Strays
+    from fabric._step.gradients.strays import Strays
     from fabric._step.weighted.weights import Weights
 
 
@@ -107,7 +107,7 @@ class GradientEngine:
 
     def _check_parameters(self, loss: Tensor, is_weighted: bool) -> None:
         """A loss's factor is taken out again only of gradients that are known here, so find any new parameters."""
-        from fabric._step.strays import Strays
+        from fabric._step.gradients.strays import Strays
 
         for record in filter(self.registry.has_changed, self.registry.optimizers):
             self.assign(record)
@@ -165,7 +165,7 @@ class GradientEngine:
             self.weights.after_pass(counted)
         self._hand_edits.after_pass()
         if self._pass.creates_graph and self._comm.size > 1:
-            from fabric._step import second_order
+            from fabric._step.gradients import second_order
 
             second_order.refuse_differentiation(p for s in counted if s.grad_sync.is_distributed for p in s.parameters)
         return counted

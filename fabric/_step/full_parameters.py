@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from fabric._core.quantized import is_quantized
-from fabric._core.shards import is_sharded
+from fabric._core.tensors.quantized import is_quantized
+from fabric._core.tensors.shards import is_sharded
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Mesh
 from fabric._step.module import original

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core import torch_private, tree
-from fabric._core.casting import WriteBack
-from fabric._core.precision import Precision
-from fabric._core.torch_private import uncompiled
+from fabric._core.tensors import torch_private, tree
+from fabric._core.tensors.torch_private import uncompiled
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
-from fabric._step.registry import ModuleRecord
+from fabric._precision.casting import WriteBack
+from fabric._step.gradients.registry import ModuleRecord
 from fabric.errors import ConfigError, UsageError
+from fabric.plugins.precision.precision import Precision
 
 _LIGHTNINGS_ATTRIBUTES = ("_forward_module", "_original_module")
 
@@ -260,7 +260,7 @@ def _wrap_forward(record: ModuleRecord, function: Callable[..., Any], name: str)
 
 
 def _check_initialized(module: nn.Module) -> None:
-    from fabric._parallel.init import check_initialized
+    from fabric._setup.materialize import check_initialized
 
     check_initialized(module)
 

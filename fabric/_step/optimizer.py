@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._core import interrupts, torch_private
-from fabric._parallel.optim import parameters_of, state_of
+from fabric._core.process import interrupts
+from fabric._core.tensors import torch_private
+from fabric._parallel.optimizers.step import parameters_of, state_of
 from fabric._step.engine import GradientEngine
-from fabric._step.registry import OptimizerRecord
+from fabric._step.gradients.registry import OptimizerRecord
 from fabric._step.stepper import Stepper
 from fabric.errors import UsageError
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core import shards, torch_private
-from fabric._parallel.optim import parameters_of
+from fabric._core.tensors import shards, torch_private
+from fabric._parallel.optimizers.step import parameters_of
 from fabric._step.engine import GradientEngine
-from fabric._step.grad_state import GradState, Phase
-from fabric._step.registry import OptimizerRecord
+from fabric._step.gradients.grad_state import GradState, Phase
+from fabric._step.gradients.registry import OptimizerRecord
 from fabric.errors import UsageError
 
 Part = dict[str, Any]

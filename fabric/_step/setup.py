@@ -12,16 +12,16 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
-from fabric._core import quantized, shards
-from fabric._core.torch_private import uncompiled
-from fabric._parallel.optim import optimizers_in, parameters_of, state_of
+from fabric._core.tensors import quantized, shards
+from fabric._core.tensors.torch_private import uncompiled
+from fabric._parallel.optimizers.step import optimizers_in, parameters_of, state_of
 from fabric._parallel.placement import is_deferred
-from fabric._parallel.setup import set_up_batch_norm, setup_module
+from fabric._setup.pipeline import set_up_batch_norm, setup_module
 from fabric._step.engine import GradientEngine
+from fabric._step.gradients.parameter_hooks import carry_over_hooks
+from fabric._step.gradients.registry import ModuleRecord, replace_parameters
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer, drop_foreign_state, find_record, wrap
-from fabric._step.parameter_hooks import carry_over_hooks
-from fabric._step.registry import ModuleRecord, replace_parameters
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies import Strategy
 

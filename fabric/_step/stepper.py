@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fabric._core import shards, torch_private
+from fabric._core.tensors import shards, torch_private
 from fabric._parallel.grad_sync import unsupported_in_join
 from fabric._step import clip
 from fabric._step.engine import GradientEngine
-from fabric._step.grad_state import Phase
-from fabric._step.registry import OptimizerRecord
+from fabric._step.gradients.grad_state import Phase
+from fabric._step.gradients.registry import OptimizerRecord
 from fabric.errors import UsageError
 
 if TYPE_CHECKING:

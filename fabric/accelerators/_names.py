@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from fabric._core.config import choose_accelerator, registered_device_type
+from fabric._core.config.settings import choose_accelerator, registered_device_type
 from fabric.accelerators.accelerator import Accelerator
 
 _CLASSES = {

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._core import tree
-from fabric._core.uploads import Uploader, Uploads
+from fabric._core.tensors import tree
+from fabric._core.tensors.uploads import Uploader, Uploads
 
 
 def prefetch(batch: Any, device: torch.device) -> Callable[[], Any]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core.config import Devices
-from fabric._core.lightning_hints import ACCELERATOR_ATTRIBUTES, with_hints
-from fabric._core.timeline import Event, HostEvent
-from fabric._core.tree import move
+from fabric._core.config.lightning_hints import ACCELERATOR_ATTRIBUTES, with_hints
+from fabric._core.config.settings import Devices
+from fabric._core.process.timeline import Event, HostEvent
+from fabric._core.tensors.tree import move
 from fabric.errors import ConfigError
 
 

@@ -6,7 +6,7 @@ import sys
 import torch
 from typing_extensions import override
 
-from fabric._core.config import Devices
+from fabric._core.config.settings import Devices
 from fabric.accelerators.accelerator import Accelerator
 from fabric.errors import ConfigError
 

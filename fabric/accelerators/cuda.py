@@ -3,7 +3,7 @@
 import torch
 from typing_extensions import override
 
-from fabric._core.config import whole_number
+from fabric._core.config.settings import whole_number
 from fabric.accelerators._torch import TorchAccelerator
 from fabric.errors import ConfigError, LaunchError
 

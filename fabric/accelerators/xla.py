@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._core.config import Devices
-from fabric._core.optional import installed_version
-from fabric._core.tree import map_tensors, move
+from fabric._core.config.optional import installed_version
+from fabric._core.config.settings import Devices
+from fabric._core.tensors.tree import map_tensors, move
 from fabric.accelerators.accelerator import Accelerator
 from fabric.errors import ConfigError
 

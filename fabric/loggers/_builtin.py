@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from typing import Any
 
-from fabric._launch import current
+from fabric._launch.detect import current_rank
 from fabric.errors import ConfigError
 from fabric.loggers._values import flatten_metrics
 from fabric.loggers.logger import Logger
@@ -36,7 +36,7 @@ class BuiltinLogger(Logger):
 
     @property
     def _is_writer(self) -> bool:
-        return (self._log_queue.strategy.global_rank if self._log_queue else current.ranks().global_rank) == 0
+        return (self._log_queue.strategy.global_rank if self._log_queue else current_rank.ranks().global_rank) == 0
 
     def _deliver_queued(self) -> None:
         if self._log_queue:

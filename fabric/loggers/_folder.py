@@ -14,11 +14,11 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from typing_extensions import override
 
-from fabric._checkpoint.storage import StoragePath
-from fabric._checkpoint.urls import errors_without_secrets
-from fabric._core import exit_hooks
-from fabric._core.log import logger
-from fabric._launch.cluster import LAUNCH, detect
+from fabric._core.process import exit_hooks
+from fabric._core.process.log import logger
+from fabric._launch.detect.cluster import LAUNCH, detect
+from fabric._storage.paths import StoragePath
+from fabric._storage.url_secrets import errors_without_secrets
 from fabric.loggers._builtin import BuiltinLogger, expand, expand_variables
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fabric._checkpoint.urls import errors_without_secrets, hide_secrets
-from fabric._core import exit_hooks, shards, tree
-from fabric._core.callsite import warn
-from fabric._launch.cluster import LAUNCH
+from fabric._core.process import exit_hooks
+from fabric._core.process.callsite import warn
+from fabric._core.tensors import shards, tree
+from fabric._launch.detect.cluster import LAUNCH
+from fabric._storage.url_secrets import errors_without_secrets, hide_secrets
 from fabric.errors import ConfigError, UsageError
 from fabric.loggers._builtin import BuiltinLogger
 from fabric.strategies import Strategy

@@ -10,8 +10,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.log import logger
-from fabric._core.optional import require
+from fabric._core.config.optional import require
+from fabric._core.process.log import logger
 from fabric.loggers._builtin import expand
 from fabric.loggers._tracker import TrackerLogger, digest, key_in_job
 from fabric.loggers._values import flatten, scalars

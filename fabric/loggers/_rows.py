@@ -12,8 +12,8 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 from typing_extensions import override
 
-from fabric._checkpoint.storage import StoragePath
-from fabric._core.config import whole_number
+from fabric._core.config.settings import whole_number
+from fabric._storage.paths import StoragePath
 from fabric.loggers._folder import FolderLogger
 from fabric.loggers._values import flatten, flatten_metrics
 

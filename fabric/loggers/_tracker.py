@@ -13,8 +13,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core import exit_hooks
-from fabric._launch import identity
+from fabric._core.process import exit_hooks
+from fabric._launch.detect import job_identity
 from fabric.errors import ConfigError
 from fabric.loggers._builtin import BuiltinLogger
 from fabric.loggers.logger import _DummyExperiment
@@ -108,7 +108,7 @@ class TrackerLogger(BuiltinLogger):
 
 def key_in_job(*names: str | None) -> str | None:
     """The key of a new logger with these names, or None if the launcher does not restart this job."""
-    job = identity.job_key()
+    job = job_identity.job_key()
     if job is None:
         return None
     _constructed[repr(names)] += 1

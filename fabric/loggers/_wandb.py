@@ -7,8 +7,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.log import logger
-from fabric._core.optional import is_instance, require
+from fabric._core.config.optional import is_instance, require
+from fabric._core.process.log import logger
 from fabric._step.module import original
 from fabric.errors import UsageError
 from fabric.loggers._builtin import expand

@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.callsite import warn
+from fabric._core.process.callsite import warn
 from fabric.loggers._rows import RowFile, RowLogger
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._core.optional import installed_version, is_installed
+from fabric._core.config.optional import installed_version, is_installed
 from fabric._step.module import original
 from fabric.errors import ConfigError
 from fabric.loggers._folder import FolderLogger

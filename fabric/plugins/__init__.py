@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fabric._core.names import import_on_first_use
+from fabric._core.config.lazy_names import import_on_first_use
 from fabric.plugins import io
 
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ from typing import Any
 
 from typing_extensions import override
 
-from fabric._comm import horovod
 from fabric._comm.communicator import Communicator
-from fabric._core.config import refuse_arguments
-from fabric._core.optional import is_installed
-from fabric._launch.cluster import FABRIC_RUN, Cluster
+from fabric._comm.join import horovod
+from fabric._core.config.optional import is_installed
+from fabric._core.config.settings import refuse_arguments
+from fabric._launch.detect.cluster import FABRIC_RUN, Cluster
 from fabric.errors import ConfigError
 from fabric.strategies.strategy import LIGHTNING_HINTS, Strategy
 

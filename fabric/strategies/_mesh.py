@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import nn
 from typing_extensions import override
 
-from fabric._core import mesh_sizes
-from fabric._core.log import logger
+from fabric._core.config import mesh_sizes
+from fabric._core.process.log import logger
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
-from fabric._parallel.tensor import TensorParallel, TensorParallelGradSync
-from fabric._parallel.tensor_plan import Plan, check_plan
+from fabric._parallel.tensor.plan import Plan, check_plan
+from fabric._parallel.tensor.split import TensorParallel, TensorParallelGradSync
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies.fsdp import FSDPStrategy
 
 if TYPE_CHECKING:
-    from fabric._parallel.context import ContextParallel
+    from fabric._parallel.context.split import ContextParallel
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class MeshStrategy(FSDPStrategy):
     def _context(self) -> "ContextParallel | None":
         if self.sizes["context"] == 1:
             return None
-        from fabric._parallel.context import ContextParallel  # it imports the compiler, which is slow
+        from fabric._parallel.context.split import ContextParallel  # it imports the compiler, which is slow
 
         return ContextParallel(self.mesh, self.rank_random.generators)
 

@@ -3,10 +3,10 @@
 import importlib
 from typing import Any
 
-from fabric._core.mesh_sizes import parse_sizes
-from fabric._core.optional import is_installed
-from fabric._launch.cluster import Cluster
-from fabric._launch.script import is_interactive
+from fabric._core.config.mesh_sizes import parse_sizes
+from fabric._core.config.optional import is_installed
+from fabric._launch.detect.cluster import Cluster
+from fabric._launch.start.from_script import is_interactive
 from fabric.accelerators import Accelerator
 from fabric.strategies.strategy import Strategy
 

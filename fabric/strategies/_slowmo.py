@@ -8,11 +8,11 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._core.config import refuse_arguments, whole_number
+from fabric._core.config.settings import refuse_arguments, whole_number
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.mesh import Axis
-from fabric._parallel.optim import OptimizerStep
-from fabric._parallel.slowmo import SlowMoStep
+from fabric._parallel.optimizers.slowmo import SlowMoStep
+from fabric._parallel.optimizers.step import OptimizerStep
 from fabric.errors import ConfigError
 from fabric.strategies.strategy import LIGHTNING_HINTS, Strategy
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from fabric._parallel.ddp import DDPGradSync
-from fabric._parallel.ddp_buckets import new_buckets
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
+from fabric._parallel.replicated.buckets import new_buckets
+from fabric._parallel.replicated.ddp import DDPGradSync
 from fabric.errors import ConfigError
 from fabric.strategies.strategy import Strategy
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fabric._core.config import refuse_arguments
+from fabric._core.config.settings import refuse_arguments
 from fabric.errors import ConfigError
 from fabric.strategies._zero import ZeROStrategy
 from fabric.strategies.ddp import DDPStrategy

@@ -15,13 +15,13 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from typing_extensions import override
 
-from fabric._core.config import choose
-from fabric._core.shards import is_sharded
-from fabric._core.weight_dtypes import HALF_DTYPES
-from fabric._parallel import wrap_policy
-from fabric._parallel.dtensor import DTensorGradSync
+from fabric._core.config.settings import choose
+from fabric._core.tensors.shards import is_sharded
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
+from fabric._parallel.sharded import wrap_policy
+from fabric._parallel.sharded.grad_sync import DTensorGradSync
+from fabric._precision.weight_dtypes import HALF_DTYPES
 from fabric._quantization.setup import split_for_fsdp
 from fabric.errors import ConfigError
 from fabric.strategies.strategy import Strategy

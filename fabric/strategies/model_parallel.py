@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import override
 
-from fabric._core.config import whole_number
+from fabric._core.config.settings import whole_number
 from fabric._parallel.mesh import Axis
 from fabric.errors import ConfigError
 from fabric.strategies.strategy import Strategy

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from fabric._core.config import LIGHTNINGS_STRATEGIES, STRATEGIES
+from fabric._core.config.settings import LIGHTNINGS_STRATEGIES, STRATEGIES
 from fabric.errors import ConfigError
 
 

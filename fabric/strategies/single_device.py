@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from fabric._comm import group
 from fabric._comm.communicator import Communicator
-from fabric._launch.cluster import FABRIC_RUN, Cluster
+from fabric._comm.join import group
+from fabric._launch.detect.cluster import FABRIC_RUN, Cluster
 from fabric._parallel.grad_sync import GradSync
 from fabric.accelerators import Accelerator
 from fabric.strategies.strategy import Strategy

@@ -14,22 +14,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from typing_extensions import Self, override
 
-from fabric._comm import group
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
-from fabric._core import shards, tree
-from fabric._core.config import choose, refuse_arguments
-from fabric._core.lightning_hints import STRATEGY_ATTRIBUTES, STRATEGY_HOOKS, with_hints
-from fabric._core.log import logger
-from fabric._core.precision import Precision
-from fabric._core.ranks import Ranks
-from fabric._launch import current
-from fabric._launch.cluster import LAUNCH, Cluster
+from fabric._comm.join import group
+from fabric._core.config.lightning_hints import STRATEGY_ATTRIBUTES, STRATEGY_HOOKS, with_hints
+from fabric._core.config.ranks import Ranks
+from fabric._core.config.settings import choose, refuse_arguments
+from fabric._core.process.log import logger
+from fabric._core.tensors import shards, tree
+from fabric._launch.detect import current_rank
+from fabric._launch.detect.cluster import LAUNCH, Cluster
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._parallel.mesh import Axis, Mesh
-from fabric._parallel.optim import OptimizerStep
-from fabric._parallel.rank_random import RankRandom
+from fabric._parallel.optimizers.step import OptimizerStep
+from fabric._parallel.randomness.rank_random import RankRandom
 from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError, UsageError
+from fabric.plugins.precision.precision import Precision
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ class Strategy:
     def grad_sync(self, module: nn.Module) -> GradSync:
         """How the gradients of a parallelized module are reduced."""
         if self.shards_model:
-            from fabric._parallel.dtensor import DTensorGradSync
+            from fabric._parallel.sharded.grad_sync import DTensorGradSync
 
             return DTensorGradSync(module, self.mesh)
         return AllReduceGradSync(module, self.mesh.gradient_comm)
@@ -162,7 +162,7 @@ class Strategy:
     def optimizer_step(self, optimizer: Optimizer) -> OptimizerStep:
         """How an optimizer's step is taken."""
         if self.shards_model:
-            from fabric._parallel.dtensor_step import DTensorStep
+            from fabric._parallel.sharded.optimizer_step import DTensorStep
 
             return DTensorStep(optimizer)
         return OptimizerStep(optimizer)
@@ -188,10 +188,12 @@ class Strategy:
 
     def spawn(self, task: Callable[[], T]) -> T:
         """Run `task` in a new process for each rank of this machine, and return the first one's result."""
-        from fabric._launch import spawn
+        from fabric._launch.start import from_function
 
         ranks = self.ranks
-        return spawn.run(task, self.start_method, ranks.local_size, ranks.num_nodes, device_type=self.root_device.type)
+        return from_function.run(
+            task, self.start_method, ranks.local_size, ranks.num_nodes, device_type=self.root_device.type
+        )
 
     def describe(self) -> str:
         """What the job runs on, for the start-up line."""
@@ -271,7 +273,7 @@ class Strategy:
         self._comm = self.connect(cluster)
         self._comm.supports_float64 = self.accelerator.supports_float64
         if self.world_size > 1:
-            current.set_ranks(self.ranks)
+            current_rank.set_ranks(self.ranks)
         self._mesh = self.make_mesh()
         if self.is_global_zero:
             _log_once(self.describe(), os.getpid())

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from torch import nn
 from typing_extensions import override
 
-from fabric._comm import xla
 from fabric._comm.communicator import Communicator
-from fabric._core import exit_hooks
-from fabric._core.config import choose
-from fabric._core.ranks import Ranks
-from fabric._launch import current
-from fabric._launch.cluster import LAUNCH, LOOPBACK, Cluster, detect
-from fabric._launch.script import is_interactive
+from fabric._comm.join import xla
+from fabric._core.config.ranks import Ranks
+from fabric._core.config.settings import choose
+from fabric._core.process import exit_hooks
+from fabric._launch.detect import current_rank
+from fabric._launch.detect.cluster import LAUNCH, LOOPBACK, Cluster, detect
+from fabric._launch.start.from_script import is_interactive
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric.accelerators import Accelerator
 from fabric.accelerators.xla import XLAAccelerator, device_kind
@@ -86,9 +86,9 @@ class XLAStrategy(Strategy):
                 "process or kernel, and keep every XLA tensor and call inside the launched function."
             )
         processes = tpu.num_local_processes() if device_kind() == "TPU" else 1
-        from fabric._launch import spawn
+        from fabric._launch.start import from_function
 
-        return spawn.run(partial(_run_replicas, task), self.start_method, processes, 1)
+        return from_function.run(partial(_run_replicas, task), self.start_method, processes, 1)
 
     @override
     def start(self, cluster: Cluster | None = None) -> None:
@@ -156,7 +156,7 @@ def _run_replicas(task: Callable[[], T]) -> T | None:
             _replica.device, _replica.shares_process = torch_xla.device(index), count > 1
             rank, local = runtime.global_ordinal(), (runtime.local_ordinal(), runtime.local_device_count())
             ranks = Ranks(rank, runtime.world_size(), *local, host, len(hosts))
-            current.set_ranks(ranks)
+            current_rank.set_ranks(ranks)
             _replica.cluster = Cluster(LAUNCH, ranks, address, port)
             try:
                 results.append(task())

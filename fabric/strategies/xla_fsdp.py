@@ -12,15 +12,16 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
-from fabric._core import shards, tree
-from fabric._core.config import choose
-from fabric._core.ranks import Ranks
-from fabric._core.torch_private import tree_flatten, tree_unflatten
-from fabric._launch.cluster import Cluster
-from fabric._parallel import placement, wrap_policy
+from fabric._core.config.ranks import Ranks
+from fabric._core.config.settings import choose
+from fabric._core.tensors import shards, tree
+from fabric._core.tensors.torch_private import tree_flatten, tree_unflatten
+from fabric._launch.detect.cluster import Cluster
+from fabric._parallel import placement
 from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Mesh
-from fabric._parallel.optim import OptimizerStep, parameters_of
+from fabric._parallel.optimizers.step import OptimizerStep, parameters_of
+from fabric._parallel.sharded import wrap_policy
 from fabric.accelerators import Accelerator
 from fabric.accelerators.xla import layout, split_rows
 from fabric.errors import ConfigError

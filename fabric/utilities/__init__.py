@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from fabric._core.names import import_on_first_use
+from fabric._core.config.lazy_names import import_on_first_use
 
 if TYPE_CHECKING:
-    from fabric._core.seeds import seed_everything as seed_everything
+    from fabric._core.process.seeds import seed_everything as seed_everything
     from fabric._report.report import Report
     from fabric.utilities.apply_func import move_data_to_device
     from fabric.utilities.data import AttributeDict, suggested_max_num_workers
@@ -47,7 +47,7 @@ import_on_first_use(
         "rank_zero_info": ".rank_zero",
         "rank_zero_only": ".rank_zero",
         "rank_zero_warn": ".rank_zero",
-        "seed_everything": "fabric._core.seeds",
+        "seed_everything": "fabric._core.process.seeds",
         "suggested_max_num_workers": ".data",
     },
 )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fabric._core import tree
+from fabric._core.tensors import tree
 from fabric.errors import ConfigError
 from fabric.utilities.types import _DEVICE
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fsspec.core import url_to_fs
 
-from fabric._core.names import explain_lacking
+from fabric._core.config.lazy_names import explain_lacking
 from fabric.utilities.types import _PATH
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 from typing_extensions import override
 
-from fabric._core.config import whole_number
-from fabric._data.nested import sized_len as sized_len
-from fabric._launch.cores import usable_cores
+from fabric._core.config.settings import whole_number
+from fabric._data.reading.nested import sized_len as sized_len
+from fabric._launch.detect.cores import usable_cores
 
 
 class AttributeDict(dict[str, Any]):

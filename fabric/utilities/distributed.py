@@ -7,8 +7,8 @@ from pathlib import Path
 from torch.distributed import ReduceOp, group
 from torch.distributed import is_initialized as _distributed_is_initialized
 
-from fabric._checkpoint.storage import StoragePath
-from fabric._core.names import explain_lacking
+from fabric._core.config.lazy_names import explain_lacking
+from fabric._storage.paths import StoragePath
 from fabric.strategies import Strategy
 from fabric.utilities.types import _PATH
 

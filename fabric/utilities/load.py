@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._checkpoint import reading, single_file, tensors
-from fabric._checkpoint.storage import StoragePath, wrap_errors
-from fabric._checkpoint.version import KEY
+from fabric._checkpoint.format import single_file, tensors
+from fabric._checkpoint.format.version import KEY
+from fabric._checkpoint.load import reading
+from fabric._storage.paths import StoragePath, wrap_errors
 from fabric.errors import CheckpointNotFoundError
 
 

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from typing_extensions import override
 
-from fabric._core.log import logger
-from fabric._launch import current
+from fabric._core.process.log import logger
+from fabric._launch.detect import current_rank
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,9 +24,9 @@ class _RankZeroOnly:
     @property
     def rank(self) -> int:
         """This process's index in the job. A value that is assigned to it holds until a job has started."""
-        if self._assigned_rank is not None and current.recorded_ranks() is None:
+        if self._assigned_rank is not None and current_rank.recorded_ranks() is None:
             return self._assigned_rank
-        return current.ranks().global_rank
+        return current_rank.ranks().global_rank
 
     @rank.setter
     def rank(self, rank: int) -> None:
@@ -39,7 +39,7 @@ class _RankZeroOnly:
 
         @functools.wraps(fn)
         def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> T | None:
-            if current.is_replica_thread():  # lightning-utilities keeps one rank for a whole process
+            if current_rank.is_replica_thread():  # lightning-utilities keeps one rank for a whole process
                 return fn(*args, **kwargs) if self.rank == 0 else default
             rank_zero.rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
             return guarded(*args, **kwargs)

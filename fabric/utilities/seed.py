@@ -2,9 +2,9 @@
 
 import torch
 
-from fabric._core import seeds
-from fabric._core.seeds import seed_again as reset_seed
-from fabric._core.seeds import seed_everything
+from fabric._core.process import seeds
+from fabric._core.process.seeds import seed_again as reset_seed
+from fabric._core.process.seeds import seed_everything
 from fabric.utilities.rank_zero import rank_zero_only
 
 __all__ = ["pl_worker_init_function", "reset_seed", "seed_everything"]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._core.config import whole_number
-from fabric._core.log import logger
+from fabric._core.config.settings import whole_number
+from fabric._core.process.log import logger
 from fabric.accelerators import accelerator_named
 from fabric.errors import ConfigError
 from fabric.strategies import Strategy

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from fabric._checkpoint.divergence import diverged_parameters
-from fabric._checkpoint.finite import has_finite_weights
-from fabric._core import shards
+from fabric._checkpoint.save.divergence import diverged_parameters
+from fabric._checkpoint.save.finite import has_finite_weights
+from fabric._core.tensors import shards
 from fabric.errors import MismatchError
 from tests_fabric.helpers.costs import device_memory, host_waits
 from tests_fabric.helpers.harness import XLA, assert_same, on_ranks, seeded, tiny_lm, weights

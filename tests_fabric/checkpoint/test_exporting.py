@@ -15,7 +15,8 @@ import pytest
 import torch
 from torch import nn
 
-from fabric._checkpoint import exporting, safetensors_writer
+from fabric._checkpoint.format import safetensors_writer
+from fabric._huggingface import export
 from fabric._parallel.unwrap import reduce_as_plain_module
 from fabric.errors import (
     CheckpointError,
@@ -98,7 +99,7 @@ def test_offloaded_shards(tmp_path):
 @on_ranks(["fsdp3"])
 def test_a_rank_holds_one_gathered_tensor_at_a_time(fabric, tmp_path):
     model = fabric.setup(nn.Sequential(*[nn.Linear(96, 96, bias=False) for _ in range(8)]))
-    gather, gathered = exporting.gather_tensor, []
+    gather, gathered = export.gather_tensor, []
 
     def watched(tensor, is_rank_zero):
         assert not any(earlier() is not None for earlier in gathered)
@@ -106,7 +107,7 @@ def test_a_rank_holds_one_gathered_tensor_at_a_time(fabric, tmp_path):
         gathered.append(weakref.ref(full) if full is not tensor else lambda: None)
         return full
 
-    with mock.patch.object(exporting, "gather_tensor", watched):
+    with mock.patch.object(export, "gather_tensor", watched):
         fabric.save_pretrained(tmp_path, model)
     assert len(gathered) == 8
     if fabric.device.type != "cpu":

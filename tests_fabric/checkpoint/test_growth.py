@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from benchmarks import files
-from fabric._checkpoint import metadata, tensors
-from fabric._checkpoint.storage import StoragePath
-from fabric._core import shards
+from fabric._checkpoint.format import tensors
+from fabric._checkpoint.sharded import shard_index
+from fabric._core.tensors import shards
+from fabric._storage.paths import StoragePath
 from tests_fabric.helpers.checkpoints import BATCHES, alone, new_state, train
 from tests_fabric.helpers.harness import JOBS, assert_same, lm_loss, on_ranks, share, weights
 
@@ -33,7 +34,7 @@ def test_a_replica_is_written_once(fabric, tmp_path):
     with mock.patch.object(comm, "all_gather_object", wraps=comm.all_gather_object) as gathered:
         fabric.save(tmp_path / "a", state)
     assert "blocks" not in str(gathered.call_args_list)
-    for shape, _, locations in metadata.read(StoragePath.of(tmp_path / "a" / ".metadata")).tensors.values():
+    for shape, _, locations in shard_index.read(StoragePath.of(tmp_path / "a" / ".metadata")).tensors.values():
         assert sum(torch.Size(location.bounds[1]).numel() for location in locations) == shape.numel()
     loaded = new_state(fabric, seed=5)
     fabric.load(tmp_path / "a", loaded)

@@ -19,9 +19,9 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric._checkpoint import safetensors_file
-from fabric._parallel import replay
+from fabric._checkpoint.format import safetensors_file
 from fabric._parallel.placement import is_deferred
+from fabric._setup import replay
 from fabric.errors import (
     CheckpointError,
     CheckpointKeyError,

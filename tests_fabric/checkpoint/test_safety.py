@@ -18,7 +18,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fabric._checkpoint import checksums
+from fabric._storage import checksums
 from fabric.errors import CheckpointError, CheckpointIOError, CheckpointKeyError, ConfigError, DamagedCheckpointError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, contents, flip, new_state, train, tree_of
 from tests_fabric.helpers.harness import JOBS, assert_same, on_ranks, python, weights

@@ -10,7 +10,7 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from fabric._checkpoint.urls import hide_secrets
+from fabric._storage.url_secrets import hide_secrets
 from fabric.loggers import CSVLogger
 from tests_fabric.helpers.checkpoints import alone, run
 

@@ -15,8 +15,10 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from fabric._checkpoint import local_files, saves, single_file_writer
-from fabric._checkpoint.storage import StoragePath
+from fabric._checkpoint.format import single_file_writer
+from fabric._checkpoint.sharded import commit_protocol
+from fabric._storage import local_files
+from fabric._storage.paths import StoragePath
 from fabric.errors import CheckpointError
 from fabric.loggers import CSVLogger
 from tests_fabric.helpers.checkpoints import alone, both_kinds, flip, tree_of
@@ -148,7 +150,7 @@ def mounted_bucket(monkeypatch):
 @pytest.mark.filterwarnings("ignore:Passing over")
 @pytest.mark.parametrize("before", [None, 1], ids=["first save", "pruning"])
 def test_a_kill_before_each_change_to_a_mounted_bucket(kind, before, tmp_path, mounted_bucket, monkeypatch):
-    monkeypatch.setattr(saves, "_COMMIT_SECONDS", -1)
+    monkeypatch.setattr(commit_protocol, "_COMMIT_SECONDS", -1)
 
     def save_until(moment):
         count = itertools.count()

@@ -11,7 +11,9 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
-from fabric._checkpoint import manifest, reading, single_file_writer
+from fabric._checkpoint.format import single_file_writer
+from fabric._checkpoint.load import reading
+from fabric._checkpoint.sharded import manifest
 from fabric.errors import CheckpointError
 from tests_fabric.helpers.checkpoints import alone, both_kinds, tree_of
 

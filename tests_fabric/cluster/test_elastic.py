@@ -17,7 +17,7 @@ import json, os, time
 import torch
 from torch.utils.data import DataLoader
 from fabric import Fabric
-from fabric._launch.identity import job_key
+from fabric._launch.detect.job_identity import job_key
 
 fabric = Fabric(accelerator="cpu")
 print("the job is", job_key())

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fabric import Fabric
-from fabric._comm import reports
-from fabric._comm.watchdog import CollectiveWatchdog
+from fabric._comm.watchdog import error_texts
+from fabric._comm.watchdog.watchdog import CollectiveWatchdog
 from fabric.errors import MismatchError, OutOfStepError, RankFailedError, UsageError
 from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.harness import GLOO, Job, jobs, on_ranks
@@ -36,7 +36,7 @@ SAME_STEPS = "must take the same number of steps"
     ],
 )
 def test_the_advice_fits_the_calls(names, advice):
-    last_line = str(reports.out_of_step([(name, "train.py:1") for name in names])).splitlines()[-1]
+    last_line = str(error_texts.out_of_step([(name, "train.py:1") for name in names])).splitlines()[-1]
     assert advice in last_line
     assert (SAME_STEPS in last_line) == (advice == SAME_STEPS)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fabric._comm import gloo_threads
+from fabric._comm.join import gloo_threads
 from tests_fabric.helpers.harness import on_ranks, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

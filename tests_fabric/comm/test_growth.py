@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fabric._comm import checks
+from fabric._comm.collectives import checks
 from fabric.errors import FabricError, MismatchError, OutOfStepError
 from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.harness import GLOO, JOBS, Job, jobs

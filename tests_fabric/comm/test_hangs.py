@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from fabric import Fabric
-from fabric._checkpoint import folder as sharded_folder
-from fabric._comm import reports
-from fabric._comm.calls import Call
+from fabric._checkpoint.sharded import folder as sharded_folder
+from fabric._comm.watchdog import error_texts
+from fabric._comm.watchdog.call_log import Call
 from fabric.errors import RankFailedError
 from fabric.strategies import DDPStrategy, FSDPStrategy
 from tests_fabric.helpers.harness import GLOO, Job
@@ -178,7 +178,7 @@ def test_a_restart_answers_a_hang(place):
 
 def test_ranks_with_one_stack_are_shown_together_and_the_odd_one_first():
     stacks = [(rank, ["a.py:1 in f"]) for rank in range(1, 4)] + [(4, ["b.py:2 in g"])]
-    lines = str(reports.timed_out(0, 3, Call(1, "save", ("a.py", 9), 3), reports.Missing(stacks))).splitlines()
+    lines = str(error_texts.timed_out(0, 3, Call(1, "save", ("a.py", 9), 3), error_texts.Missing(stacks))).splitlines()
     assert lines[1:-1] == [
         "  rank 4 is at:",
         "    b.py:2 in g",

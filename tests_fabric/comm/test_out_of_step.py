@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fabric import Fabric
-from fabric._comm.watchdog import CollectiveWatchdog
+from fabric._comm.watchdog.watchdog import CollectiveWatchdog
 from fabric.errors import OutOfStepError, RankFailedError
 from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.harness import GLOO, JOBS, Job, jobs, lm_loss, tiny_lm, token_batches
@@ -114,7 +114,7 @@ def test_a_first_rank_that_returned_long_ago_is_still_named(job, monkeypatch):
             time.sleep(2)
             fabric.barrier()
 
-    monkeypatch.setattr("fabric._comm.monitor._LINGER", 0)  # so its store has gone by then
+    monkeypatch.setattr("fabric._comm.watchdog.monitor._LINGER", 0)  # so its store has gone by then
     with pytest.raises(RuntimeError) as caught:
         _WithoutGather(job.strategy, job.ranks, env=job.env).run(scenario)
     told = f"{caught.value} {caught.value.__cause__}"
@@ -234,7 +234,7 @@ def test_nothing_is_sent_while_all_is_well_and_little_when_a_rank_waits():
 
 def test_ranks_whose_calls_return_before_the_device_makes_them_are_compared_afterwards(monkeypatch):
     verdicts, store = [], dist.HashStore()
-    monkeypatch.setattr("fabric._core.exit_hooks.die", verdicts.append)
+    monkeypatch.setattr("fabric._core.process.exit_hooks.die", verdicts.append)
     watches = [CollectiveWatchdog(store, rank, range(2)) for rank in range(2)]
     for watch, names in zip(watches, [("backward", "all_reduce", "backward"), ("backward", "backward")], strict=True):
         watch.state.eager = False

@@ -12,7 +12,7 @@ import torch
 from lightning.fabric import strategies
 
 import fabric
-from fabric._core import config
+from fabric._core.config import settings
 from tests_fabric.compat.test_lightning import WAIT_FOR_GLOO
 from tests_fabric.helpers.harness import ROOT, assert_close, python
 
@@ -69,7 +69,7 @@ def test_every_name_of_a_strategy():
     refused = {}
     for name in strategies.STRATEGY_REGISTRY.available_strategies():
         try:
-            config.choose_strategy(name)
+            settings.choose_strategy(name)
         except fabric.errors.ConfigError as error:
             refused[name] = str(error)
     assert refused.keys() == {"dp", "deepspeed_stage_3_offload_nvme"}

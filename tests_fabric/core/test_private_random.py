@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fabric import Fabric
-from fabric._core import seeds
-from fabric._core.private_random import PrivateRandom
+from fabric._core.process import seeds
+from fabric._core.process.private_random import PrivateRandom
 
 ENTER = PrivateRandom.__enter__
 

@@ -21,7 +21,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from fabric._core import torch_private
+from fabric._core.tensors import torch_private
 from tests_fabric.helpers.harness import ROOT, assert_same, on_ranks
 
 PRIVATE_FILE = Path(torch_private.__file__)

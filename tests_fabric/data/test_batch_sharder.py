@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from fabric._data.batch_sharder import BatchSharder
-from fabric._data.custom_batches import CustomBatchSharder
-from fabric._data.equal_shapes import EqualShapesSharder
+from fabric._data.indexed.batch_sharder import BatchSharder
+from fabric._data.indexed.custom_batches import CustomBatchSharder
+from fabric._data.indexed.equal_shapes import EqualShapesSharder
 from tests_fabric.helpers.loading import flat, joined
 
 CUTS = {

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fabric import Fabric
-from fabric._parallel.generators import Generators
+from fabric._parallel.randomness.generators import Generators
 from fabric.accelerators import CPUAccelerator
 from fabric.errors import UsageError
 from tests_fabric.helpers.costs import host_waits

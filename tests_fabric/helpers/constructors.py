@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from fabric._parallel.deferred import deferring
 from fabric._parallel.placement import is_deferred
+from fabric._setup.deferred import deferring
 
 
 class InPlace(nn.Module):

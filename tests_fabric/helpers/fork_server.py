@@ -27,7 +27,7 @@ _PRELOAD = [
     "torch.distributed.tensor.experimental",
     "torch.distributed.tensor.parallel",
     "transformers.models.llama.modeling_llama",  # the server passes over what is not installed
-    "fabric._fabric",
+    "fabric.fabric",
     "tests_fabric.helpers.harness",
 ]
 # transformers imports torchao, which calls torch.cuda.is_available(). Without this variable that rules out a fork.

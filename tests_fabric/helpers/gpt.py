@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fabric._core.mesh_sizes import parse_sizes
+from fabric._core.config.mesh_sizes import parse_sizes
 from fabric.strategies import MeshStrategy
 from tests_fabric.helpers.harness import Job, seeded, share, weights
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from fabric._launch import addresses, network
+from fabric._launch.detect import addresses, rendezvous
 from fabric.errors import LaunchError
 from tests_fabric.helpers.processes import closed_port
 
@@ -16,7 +16,7 @@ def test_the_store_listens_on_no_other_address(address, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     port, holder = closed_port()
     with holder:
-        store = network.open_store(address, port, serve=True, one_machine=False, timeout=timedelta(seconds=30))
+        store = rendezvous.open_store(address, port, serve=True, one_machine=False, timeout=timedelta(seconds=30))
     assert store.add("key", 1) == 1
     listening = [one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"]
     assert [one.ip for one in listening if one.port == port] == ["127.0.0.1"]
@@ -24,7 +24,7 @@ def test_the_store_listens_on_no_other_address(address, monkeypatch):
 
 def test_an_address_of_another_machine_is_refused():
     with pytest.raises(LaunchError, match="does not have the main address 192.0.2.77.*0.0.0.0"):
-        network.reserve_port(0, "192.0.2.77")
+        rendezvous.reserve_port(0, "192.0.2.77")
 
 
 def test_only_a_machine_that_knows_its_own_name_as_loopback_listens_everywhere(monkeypatch, caplog):

@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from fabric import Fabric
-from fabric._core.ranks import Ranks
-from fabric._launch import current
-from fabric._launch.cluster import claim_rank, detect
+from fabric._core.config.ranks import Ranks
+from fabric._launch.detect import current_rank
+from fabric._launch.detect.cluster import claim_rank, detect
 from tests_fabric.helpers.harness import on_ranks
 from tests_fabric.helpers.processes import PYTHON, RUN
 
@@ -48,17 +48,17 @@ def score(results):
     fabric = Fabric(accelerator="cpu", devices=1)
     fabric.launch()
     fabric.setup(torch.nn.Linear(1, 1))
-    results.put((fabric.world_size, fabric.all_reduce(1, reduce_op="sum").item(), current.ranks()))
+    results.put((fabric.world_size, fabric.all_reduce(1, reduce_op="sum").item(), current_rank.ranks()))
 
 
 def ranks_in_worker(_):
-    return current.ranks().global_rank, Fabric(accelerator="cpu").global_rank
+    return current_rank.ranks().global_rank, Fabric(accelerator="cpu").global_rank
 
 
 @on_ranks(["ddp2"])
 def test_what_a_ranks_threads_loader_workers_and_forks_are(fabric):
     rank = fabric.global_rank
-    assert ThreadPoolExecutor().submit(current.ranks).result().global_rank == rank
+    assert ThreadPoolExecutor().submit(current_rank.ranks).result().global_rank == rank
     assert list(DataLoader([0], num_workers=1, collate_fn=ranks_in_worker)) == [(rank, rank)]
 
     context = multiprocessing.get_context("fork")
@@ -75,8 +75,8 @@ def test_a_thread_that_is_a_rank_has_its_own_answer():
 
     def look(name, ranks=None):
         if ranks:
-            current.set_ranks(ranks)
-        seen[name] = (current.ranks().global_rank, current.is_replica_thread())
+            current_rank.set_ranks(ranks)
+        seen[name] = (current_rank.ranks().global_rank, current_rank.is_replica_thread())
 
     try:
         look("main", Ranks.on_node(2, 4))
@@ -85,7 +85,7 @@ def test_a_thread_that_is_a_rank_has_its_own_answer():
             thread.start()
             thread.join()
     finally:
-        current.reset()
+        current_rank.reset()
     assert seen == {"main": (2, False), "replica": (3, True), "helper": (2, False)}
 
 

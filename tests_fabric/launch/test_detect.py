@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 
 from fabric import Fabric
-from fabric._core.ranks import Ranks
-from fabric._launch.cluster import detect
-from fabric._launch.cores import cpu_quota, thread_share
-from fabric._launch.layout import PartialLayout, arrange
+from fabric._core.config.ranks import Ranks
+from fabric._launch.detect.cluster import detect
+from fabric._launch.detect.cores import cpu_quota, thread_share
+from fabric._launch.detect.machine_layout import PartialLayout, arrange
 from fabric.errors import ConfigError
 from fabric.plugins import ClusterEnvironment, Precision
 
@@ -170,8 +170,8 @@ def test_a_containers_cpu_quota(tmp_path, membership, root, kind, files, quota):
 
 @pytest.mark.parametrize(("quota", "ranks", "threads"), [(8, 4, 2), (8, 1, 8), (0.5, 2, 1), (float("inf"), 1, None)])
 def test_ranks_divide_the_quota_and_not_the_machines_cores(monkeypatch, quota, ranks, threads):
-    monkeypatch.setattr("fabric._launch.cores.cores", lambda: set(range(64)))
-    monkeypatch.setattr("fabric._launch.cores.cpu_quota", lambda: quota)
+    monkeypatch.setattr("fabric._launch.detect.cores.cores", lambda: set(range(64)))
+    monkeypatch.setattr("fabric._launch.detect.cores.cpu_quota", lambda: quota)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     assert thread_share(ranks) == threads

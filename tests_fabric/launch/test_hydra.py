@@ -18,7 +18,7 @@ SHARED = "hydra.run.dir=runs/${oc.env:FABRIC_JOB_START}"
 SCRIPT = """
 import logging, os, time
 import hydra
-from fabric._launch.worker import end_of_imports
+from fabric._launch.start.rank_process import end_of_imports
 
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
 def main(config):

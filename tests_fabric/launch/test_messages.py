@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from fabric._core.log import logger
+from fabric._core.process.log import logger
 from tests_fabric.helpers.processes import PATIENCE, RUN
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fabric import Fabric
-from fabric._launch import stop_request
+from fabric._launch.supervise import stop_request
 from tests_fabric.launch.test_function import forked
 
 

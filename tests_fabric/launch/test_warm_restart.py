@@ -28,7 +28,7 @@ rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
 assert "SETTING" not in os.environ
 {before}
 import heavy
-from fabric._launch.worker import end_of_imports
+from fabric._launch.start.rank_process import end_of_imports
 end_of_imports()
 seen = dict(rank=rank, attempt=attempt, pid=os.getpid(), warm=heavy.IMPORTED_BY != os.getpid(), setting=heavy.SETTING)
 seen.update(draw=random.random(), args=sys.argv[1:], path=sys.path[0])

@@ -15,7 +15,7 @@ from torch.distributed import fsdp
 from torch.utils.data import DataLoader
 
 from fabric import Fabric, seed_everything
-from fabric._core.config import Config
+from fabric._core.config.settings import Config
 from fabric.accelerators import CPUAccelerator, find_usable_cuda_devices
 from fabric.errors import CheckpointError, ConfigError, LaunchError, UsageError
 from fabric.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision, TransformerEnginePrecision

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fabric import Fabric
-from fabric._core import optional
+from fabric._core.config import optional
 from fabric.accelerators import CPUAccelerator
 from fabric.errors import ConfigError
 from fabric.loggers import CSVLogger, JSONLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger

@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabric._core import exit_hooks
+from fabric._core.process import exit_hooks
 from tests_fabric.helpers.harness import ROOT
 
 # Commands that cannot run inside a test, and the tests in tests_fabric/ that cover them. A `make` command needs no

@@ -10,7 +10,7 @@ from typing import get_args
 import pytest
 
 import fabric
-from fabric._core import config
+from fabric._core.config import settings
 from fabric._data.loader import FabricLoader
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer
@@ -64,7 +64,7 @@ def describe():
     for name, kind in (("model", FabricModule), ("optimizer", FabricOptimizer), ("loader", FabricLoader)):
         yield from members(name, kind)
     for name in ("ACCELERATORS", "PRECISIONS", "STRATEGIES"):
-        yield f"{name.lower()}: {' '.join(getattr(config, name))}"
+        yield f"{name.lower()}: {' '.join(getattr(settings, name))}"
     for name, command in sorted(pytest.importorskip("fabric._cli").main.commands.items()):
         yield f"$ fabric {name}"
         for option in command.params:
@@ -142,10 +142,10 @@ model.generate("three")  # type: ignore[arg-type]
 
 
 def test_the_type_of_a_precision_has_every_name():
-    assert set(config.PRECISIONS) <= set(get_args(config.PrecisionName))
-    assert {config.choose("precision", name, config.PRECISIONS) for name in get_args(config.PrecisionName)} == set(
-        config.PRECISIONS
-    )
+    assert set(settings.PRECISIONS) <= set(get_args(settings.PrecisionName))
+    assert {
+        settings.choose("precision", name, settings.PRECISIONS) for name in get_args(settings.PrecisionName)
+    } == set(settings.PRECISIONS)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric._core import optional
+from fabric._core.config import optional
 from fabric.errors import ConfigError
 from fabric.plugins import BitsandbytesPrecision
 from fabric.strategies import DDPStrategy, FSDPStrategy, ZeROStrategy

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fabric import Fabric
-from fabric._core import timeline
+from fabric._core.process import timeline
 from fabric.loggers import CSVLogger
 from tests_fabric import gpusim
 from tests_fabric.helpers.costs import host_waits

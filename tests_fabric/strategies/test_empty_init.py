@@ -14,10 +14,11 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from fabric import Fabric
-from fabric._core import torch_private
-from fabric._parallel import dtensor_random, replay
-from fabric._parallel.deferred import deferring
+from fabric._core.tensors import torch_private
 from fabric._parallel.placement import is_deferred
+from fabric._parallel.randomness import cpu_shards
+from fabric._setup import replay
+from fabric._setup.deferred import deferring
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies import ModelParallelStrategy
 from tests_fabric.helpers import constructors
@@ -334,8 +335,8 @@ def test_initialising_after_set_up_gives_the_values_of_one_process(fabric):
 def test_dtensor_has_its_own_handlers_back_once_the_model_is_freed(fabric):
     model = nn.Linear(4, 4)
     model.weight = nn.Parameter(distribute_tensor(model.weight.data, init_device_mesh("cpu", (2,)), [Shard(0)]))
-    with mock.patch.object(dtensor_random, "_models", weakref.WeakSet()):
-        dtensor_random.serve(model)
+    with mock.patch.object(cpu_shards, "_models", weakref.WeakSet()):
+        cpu_shards.serve(model)
         assert torch.ops.aten.normal_.default in torch_private.dtensor_handlers()
         del model
         gc.collect()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from fabric import Fabric
-from fabric._core.config import Config
+from fabric._core.config.settings import Config
 from fabric.errors import ConfigError
 from fabric.strategies import MeshStrategy
 from tests_fabric.helpers.gpt import GPTBlock, batches, gpt, llama, mesh_job, train, trained, trained_plainly

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from fabric._parallel.wrap_policy import blocks_to_shard
+from fabric._parallel.sharded.wrap_policy import blocks_to_shard
 from tests_fabric.helpers.harness import Block, assert_close, on_ranks, seeded, whole
 
 

@@ -11,14 +11,14 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd
 
 from fabric import Fabric
-from fabric._launch import spawn
+from fabric._launch.start import from_function
 
 ON_CPU = os.environ["PJRT_DEVICE"] == "CPU"
 
 
 def in_fork(function, *args, devices=1):
     with mock.patch.dict(os.environ, CPU_NUM_DEVICES=str(devices)):
-        return spawn.run(functools.partial(_exactly, function, *args), "fork", 1, 1)
+        return from_function.run(functools.partial(_exactly, function, *args), "fork", 1, 1)
 
 
 def _exactly(function, *args):

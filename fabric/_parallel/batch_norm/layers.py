@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from fabric._core.log import logger
-from fabric._core.torch_private import BatchNorm, check_batch_norm_input, is_exporting
+from fabric._core.process.log import logger
+from fabric._core.tensors.torch_private import BatchNorm, check_batch_norm_input, is_exporting
 from fabric._parallel.batch_norm.normalize import batch_norm
 from fabric._parallel.batch_norm.statistics import Exchange
 from fabric._parallel.mesh import Mesh

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._core.shards import is_sharded
-from fabric._core.torch_private import is_inside_torch_func
+from fabric._core.tensors.shards import is_sharded
+from fabric._core.tensors.torch_private import is_inside_torch_func
 from fabric._parallel.batch_norm import kernels
 from fabric._parallel.batch_norm.statistics import Exchange, Statistics, as_row, combine
 from fabric.errors import UsageError

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fabric._comm.calls import BATCH_NORM
+from fabric._comm.collectives.gradients import AllGather
 from fabric._comm.communicator import Communicator
-from fabric._comm.gradients import AllGather
+from fabric._comm.watchdog.call_log import BATCH_NORM
 
 EXCHANGES: "weakref.WeakValueDictionary[int, Exchange]" = weakref.WeakValueDictionary()
 """Each `Exchange` by its `key`, since an operator in a compiled graph can be given no Python object."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core import shards, torch_private
+from fabric._core.tensors import shards, torch_private
 
 _GROW_AFTER = 2000
 _SMALLEST, _INITIAL, _LARGEST = 2.0**-24, 2.0**16, 2.0**64

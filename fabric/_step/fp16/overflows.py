@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fabric._step.fp16.loss_scale import LossScale
 from fabric._step.fp16.scaled_state import ScaledState
-from fabric._step.late_checks import LateChecks
-from fabric._step.registry import OptimizerRecord, Registry
+from fabric._step.gradients.late_checks import LateChecks
+from fabric._step.gradients.registry import OptimizerRecord, Registry
 from fabric.errors import UsageError
 from fabric.strategies import Strategy
 

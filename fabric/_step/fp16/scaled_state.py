@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, override
 
-from fabric._core import shards, torch_private
+from fabric._core.tensors import shards, torch_private
 from fabric._step.fp16.loss_scale import unscale_
-from fabric._step.grad_state import GradState, Phase
+from fabric._step.gradients.grad_state import GradState, Phase
 
 
 class ScaledState(GradState):

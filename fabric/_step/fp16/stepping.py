@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._core import shards, torch_private
-from fabric._parallel.optim import parameters_of, state_of
+from fabric._core.tensors import shards, torch_private
+from fabric._parallel.optimizers.step import parameters_of, state_of
 from fabric._step.fp16.overflows import any_overflow
-from fabric._step.registry import OptimizerRecord, replace_parameters
+from fabric._step.gradients.registry import OptimizerRecord, replace_parameters
 from fabric.errors import UsageError
 
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core import shards, torch_private
+from fabric._core.tensors import shards, torch_private
 from fabric._parallel.grad_sync import unsupported_in_join
-from fabric._step.backward_pass import UNWEIGHTED, BackwardPass, Weighting
-from fabric._step.grad_state import GradState
-from fabric._step.late_checks import LateChecks
-from fabric._step.registry import Registry
+from fabric._step.gradients.backward_pass import UNWEIGHTED, BackwardPass, Weighting
+from fabric._step.gradients.grad_state import GradState
+from fabric._step.gradients.late_checks import LateChecks
+from fabric._step.gradients.registry import Registry
 from fabric._step.weighted.zero_weight import zero_gradients_without_weight
 from fabric.errors import ConfigError, UsageError
 from fabric.strategies import Strategy

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._core import torch_private
+from fabric._core.tensors import torch_private
 
 
 @contextmanager

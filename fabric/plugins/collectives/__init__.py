@@ -1,6 +1,6 @@
 """torch.distributed's calls on a process group of your own."""
 
-from fabric._core.names import explain_lacking
+from fabric._core.config.lazy_names import explain_lacking
 from fabric.plugins.collectives.collective import Collective
 from fabric.plugins.collectives.torch_collective import TorchCollective
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.constants import default_pg_timeout as default_pg_timeout
 from typing_extensions import Self
 
-from fabric._comm import group as job
-from fabric._core.config import choose
+from fabric._comm.join import group as job
+from fabric._core.config.settings import choose
 from fabric.errors import UsageError
 
 

@@ -1,6 +1,6 @@
 """Describing a cluster whose launcher fabric does not detect."""
 
-from fabric._core.names import explain_lacking
+from fabric._core.config.lazy_names import explain_lacking
 from fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
 __all__ = ["ClusterEnvironment"]

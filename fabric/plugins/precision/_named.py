@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import override
 
-from fabric._core.config import PrecisionName
-from fabric._core.precision import Precision
+from fabric._core.config.settings import PrecisionName
 from fabric.errors import ConfigError
+from fabric.plugins.precision.precision import Precision
 
 _SCALER_DEFAULTS = {"scale": 2.0**16, "growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
 

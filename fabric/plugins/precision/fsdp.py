@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fabric._core.config import PrecisionName
+from fabric._core.config.settings import PrecisionName
 from fabric.plugins.precision._named import NamedPrecision
 
 

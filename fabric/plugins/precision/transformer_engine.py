@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fabric._core.precision import Precision
 from fabric.errors import ConfigError
+from fabric.plugins.precision.precision import Precision
 
 
 class TransformerEnginePrecision(Precision):

@@ -1,0 +1,1 @@
+"""What is in a checkpoint's files, and reading and writing one file."""

@@ -1,0 +1,1 @@
+"""Folders of checkpoints that are named by step: `Fabric.checkpoint` and `Fabric.resume`."""

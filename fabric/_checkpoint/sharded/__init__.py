@@ -1,0 +1,1 @@
+"""The sharded checkpoint: a folder to which each rank writes its shards."""

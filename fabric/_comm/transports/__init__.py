@@ -1,0 +1,1 @@
+"""The ways of moving tensors and bytes between ranks."""

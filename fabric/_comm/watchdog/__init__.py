@@ -1,0 +1,1 @@
+"""Numbering the calls that all ranks make, and ending a wait that cannot succeed."""

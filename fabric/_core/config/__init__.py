@@ -1,0 +1,1 @@
+"""What the user has asked for, as checked values, and the names that the package offers."""

@@ -1,0 +1,1 @@
+"""What belongs to the process: its log, exit, interrupts, random state and timeline."""

@@ -1,0 +1,76 @@
+"""Checking that an index means the same sample on all ranks, as it must if they are to divide the indices.
+
+No sample is fetched: that could be slow or random, or open a file that workers must not inherit. Instead the ranks
+compare a few rows of what their data sets hold, such as a `Subset`'s indices or a list of files.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from fabric._comm.communicator import Communicator
+from fabric._core.config.optional import is_instance
+from fabric._data.reading.digests import digest
+from fabric._data.reading.nested import nested_objects, sized_len
+
+_FEW_ROWS = 16
+_SEQUENCES = (list, tuple, range, np.ndarray, Tensor)
+
+
+def check_same_dataset(dataset: Any, comm: Communicator) -> None:
+    """Raise if the ranks have split or shuffled the data in different ways. All ranks call this."""
+    parts = [dataset] if isinstance(dataset, _SEQUENCES) else nested_objects(dataset)
+    tables = [table for table in map(_Table, parts) if table.columns]
+    with comm.call("setup_dataloaders"):
+        digests = set(comm.all_gather_object(digest([table.rows(_FEW_ROWS) for table in tables])))
+        if len(digests) > 1 or None in digests:
+            from fabric._data.indexed.dataset_mismatch import refuse_other_samples
+
+            refuse_other_samples(tables, _FEW_ROWS, comm)
+
+
+class _Table:
+    """What one data set holds for each of its samples."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.is_arrow = is_instance(dataset, "datasets.arrow_dataset", "Dataset")
+        self.columns = [dataset.with_format("arrow")] if self.is_arrow else _columns(dataset)
+
+    def rows(self, count: int) -> list[Any]:
+        """At most `count` rows, from all over the data set."""
+        length = len(self.columns[0])
+        count = min(count, length)
+        indices = [number * length // count for number in range(count)]
+        if self.is_arrow:
+            return self.columns[0][indices].to_pylist() if indices else []
+        if len(self.columns) == 1:
+            return [_item(self.columns[0], index) for index in indices]
+        return [[_item(column, index) for column in self.columns] for index in indices]
+
+
+def _columns(dataset: Any) -> list[Any]:
+    """The sequences in a data set that have an item for each sample."""
+    if isinstance(dataset, _SEQUENCES):
+        return [dataset]
+    if isinstance(dataset, Subset):
+        return [dataset.indices]
+    if isinstance(dataset, TensorDataset):
+        return list(dataset.tensors)
+    return [value for value in vars(dataset).values() if _is_column(value, dataset)]
+
+
+def _is_column(value: Any, dataset: Any) -> bool:
+    if not (isinstance(value, _SEQUENCES) or _is_pandas(value)) or getattr(value, "ndim", 1) == 0 or not len(value):
+        return False
+    return sized_len(dataset) == len(value) and not isinstance(_item(value, 0), Dataset)
+
+
+def _is_pandas(value: Any) -> bool:
+    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
+
+
+def _item(column: Any, index: int) -> Any:
+    return column.iloc[index : index + 1].to_numpy() if _is_pandas(column) else column[index]

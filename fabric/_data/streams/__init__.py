@@ -1,0 +1,1 @@
+"""Iterable data sets: splitting them, comparing them between ranks, and resuming them."""

@@ -1,0 +1,1 @@
+"""Which job this process is a rank of, and how it finds the other ranks."""

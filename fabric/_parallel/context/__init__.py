@@ -1,0 +1,1 @@
+"""Context parallelism: each rank computes one stretch of every sequence."""

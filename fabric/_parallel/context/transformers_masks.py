@@ -1,0 +1,135 @@
+"""The attention mask of a transformers model whose sequence is split.
+
+Such a model builds its mask from `attention_mask` and `position_ids`, and from a rank's part of those it would get only
+one block of it. But it passes a four-dimensional mask to attention as it is. So where the mask is more than plain
+causality, the whole one is built here, by the model's own rule, and is given to it in that form.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fabric._comm.communicator import Communicator
+from fabric._core.config.optional import is_transformers_model
+from fabric.errors import UsageError
+
+_POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
+_WINDOWED_LAYERS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+
+
+def arguments_by_name(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of the module, with names for the positional ones."""
+    if not args:
+        return kwargs
+    _, *names = inspect.signature(type(module).forward).parameters
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+@torch.compiler.disable
+def with_whole_mask(
+    model: Any, args: Any, kwargs: dict[str, Any], comm: Communicator, length: int, is_compiled: bool
+) -> tuple[Any, dict[str, Any]] | None:
+    """New arguments for the forward of a base model, or None if attention is right with those that it has."""
+    _check_config(model, length)
+    given = arguments_by_name(model, args, kwargs)
+    padding, positions = given.get("attention_mask"), given.get("position_ids")
+    if padding is not None and not (isinstance(padding, Tensor) and padding.dim() == 2):
+        return None
+
+    is_causal = given.get("is_causal", getattr(model.config, "is_causal", None))
+    if is_causal is None:
+        is_causal = _layers_are_causal(model)
+
+    # Compiled code always builds a mask. Eager code first tests whether it needs one, as is done here.
+    visible = torch.ones(1, 1, length, dtype=torch.bool, device=comm.device)
+    needs_mask = is_compiled
+    if padding is not None:
+        visible = _whole(padding, comm, length).bool()[:, None, :]
+        needs_mask = needs_mask or padding.shape[1] == length or not visible.all()
+    elif positions is not None and positions.dim() == 2 and not (is_causal and _keeps_cache(model, given)):
+        # transformers takes a position that does not follow the one before for the start of a document.
+        positions = _whole(positions, comm, length)
+        documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1)
+        is_packed = bool(documents.any())
+        if is_packed and not is_causal:
+            raise UsageError(
+                f"{type(model).__name__} was given the positions of packed documents, which only some models without "
+                "a causal mask keep apart. Say what each position sees, with an `attention_mask` of shape "
+                f"(batch, 1, {length}, {length}) that you do not split."
+            )
+        needs_mask = needs_mask or is_packed
+        if is_packed:
+            visible = documents[:, :, None] == documents[:, None, :]
+    if not needs_mask:
+        return None
+    if is_causal is None:
+        raise UsageError(
+            f"The attention layers of {type(model).__name__} do not all say that they are causal, or that they are "
+            "not, so its mask cannot be built for a split sequence. Use `shard` or `tensor` in place of `context`."
+        )
+    if is_causal:
+        visible = visible.expand(-1, length, -1).tril()
+    return (), given | {"attention_mask": visible[:, None]}
+
+
+def without_mask(
+    model: Any, args: Any, kwargs: dict[str, Any], device: torch.device, length: int
+) -> tuple[Any, dict[str, Any]]:
+    """New arguments for a forward that computes no attention, so that the model builds no mask."""
+    _check_config(model, length)
+    all_visible = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
+    return (), arguments_by_name(model, args, kwargs) | {"attention_mask": all_visible}
+
+
+def _whole(tensor: Tensor, comm: Communicator, length: int) -> Tensor:
+    if tensor.shape[1] == length:
+        return tensor
+    with comm.call("context_parallel"):
+        return torch.cat(list(comm.all_gather_tensor(tensor.long().contiguous())), 1)
+
+
+def _keeps_cache(model: Any, given: dict[str, Any]) -> bool:
+    """The model looks for packed documents only if it keeps no key-value cache."""
+    if model.training and torch.is_grad_enabled() and getattr(model, "gradient_checkpointing", False):
+        return False
+    asked = given.get("use_cache")
+    return bool(getattr(model.config, "use_cache", False) if asked is None else asked)
+
+
+def _layers_are_causal(model: Any) -> bool | None:
+    """None if they do not say, or do not agree."""
+    answers = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def pools_sequence(module: nn.Module) -> bool:
+    """Whether this is a transformers model whose head reads one position on behalf of the whole sequence."""
+    return is_transformers_model(module) and type(module).__name__.endswith(_POOLING_HEADS)
+
+
+def _check_config(model: Any, length: int) -> None:
+    """Refuse what depends on the whole sequence, but is not seen in the attention call."""
+    config = model.config
+    layer_types = set(getattr(config, "layer_types", None) or _WINDOWED_LAYERS) - {"full_attention"}
+    problems = [f"{kind!r} layers" for kind in layer_types - _WINDOWED_LAYERS.keys()]
+    for kind in layer_types & _WINDOWED_LAYERS.keys():
+        window = getattr(config, _WINDOWED_LAYERS[kind], None)
+        if window and window < length:
+            problems.append(f"{_WINDOWED_LAYERS[kind]}={window}, which is shorter than the sequence")
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    for options in (rope, *rope.values()):  # there may be one set for each type of layer
+        if isinstance(options, dict) and options.get("rope_type") in ("dynamic", "longrope"):
+            problems.append(f"rope_type={options['rope_type']!r}, whose frequencies follow the last position")
+    # Llama 4 scales queries by positions that it counts itself. A part that is shorter than this does not show that.
+    scales_queries = getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers)
+    if scales_queries and config.floor_scale <= length:
+        problems.append(f"attn_temperature_tuning, which counts positions from floor_scale={config.floor_scale} on")
+    if config.is_encoder_decoder:
+        problems.append("cross-attention")
+    if problems:
+        raise UsageError(
+            f"{type(model).__name__} has {problems[0]}, and context parallelism cannot split that. "
+            "Use `shard` or `tensor` in place of `context`."
+        )

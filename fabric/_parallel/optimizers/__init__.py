@@ -1,0 +1,1 @@
+"""How an optimizer's step is taken across ranks."""

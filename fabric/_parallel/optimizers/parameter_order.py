@@ -1,0 +1,121 @@
+"""Keeping an optimizer's parameters in one order on all ranks, and from one run to the next.
+
+A group that is built from a set has another order in each process. But a state dict, ZeRO and any optimizer that
+communicates know a parameter by its position. So set-up sorts each group as it is on rank 0, and a load sorts it as it
+was at the save, both by the parameters' names. After that, a position means the same parameter everywhere.
+
+The groups themselves are never reordered, since schedulers and the user's own code refer to them by position.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fabric._comm.communicator import Communicator
+from fabric._core.tensors import tree
+from fabric._core.tensors.torch_private import without_wrapper_names
+from fabric._parallel.optimizers.step import GroupNames, Homes, OptimizerStep, optimizers_in, parameters_of
+from fabric.errors import MismatchError
+
+ADVICE = "Build the groups from lists, such as `[p for name, p in model.named_parameters() if ...]`, and not from sets."
+
+
+def find_homes(optimizer: Optimizer, modules: Iterable[nn.Module]) -> Homes:
+    """For each of the optimizer's parameters, the first of the modules that has it, and its name there."""
+    held = set(parameters_of(optimizer))
+    homes: Homes = {}
+    for module in modules:
+        for name, parameter in module.named_parameters():
+            if parameter in held:
+                homes.setdefault(parameter, (module, without_wrapper_names(name)))
+    return homes
+
+
+def group_names(optimizer: Optimizer, homes: Homes, labels: Mapping[nn.Module, str]) -> GroupNames:
+    """The names of each group's parameters. If they are in several modules, a name begins with its module's label."""
+    if len({module for module, _ in homes.values()}) > 1:
+        names = {parameter: f"{labels[module]}.{name}" for parameter, (module, name) in homes.items()}
+    else:
+        names = {parameter: name for parameter, (_, name) in homes.items()}
+    return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def match_across_ranks(step: OptimizerStep, modules: Sequence[nn.Module], comm: Communicator) -> None:
+    """Give an optimizer rank 0's order. `modules` are those that were set up.
+
+    This communicates only if the parameters' names have changed since the last call.
+    """
+    optimizer = step.optimizer
+    held = set(parameters_of(optimizer))
+    # Inside `full_parameters` a module holds other tensors than its shards, so the earlier names are kept.
+    earlier = {parameter: home for parameter, home in step.homes.items() if parameter in held and home[0] in modules}
+    step.homes = earlier | find_homes(optimizer, modules)
+    used = {module for module, _ in step.homes.values()}
+    labels = {module: f"models[{index}]" for index, module in enumerate(filter(used.__contains__, modules))}
+    own = group_names(optimizer, step.homes, labels)
+    if own == step.names:
+        return
+    with comm.call("setup"):
+        first, *others = comm.distinct_objects(own)
+    for theirs in others:
+        if problem := difference(first, theirs, "on rank 0", "on another rank") or obstacle(optimizer, first):
+            raise MismatchError(
+                f"The ranks' {type(optimizer).__name__} optimizers do not match: {problem}. Every rank must train the "
+                f"same parameters in the same groups. {ADVICE}"
+            )
+    if own != first:
+        arrange(optimizer, in_order_of(first, own, optimizer))
+    step.names = first
+    step.on_parameters_matched(were_reordered=bool(others))
+
+
+def difference(first: GroupNames, second: GroupNames, first_place: str, second_place: str) -> str | None:
+    """In words, how two optimizers differ, if that is in more than the order within their groups."""
+    first_groups, second_groups = (
+        {name: f"in group {index}" for index, group in enumerate(groups) for name in group if name is not None}
+        for groups in (first, second)
+    )
+    for name in first_groups | second_groups:
+        one, other = first_groups.get(name, "in no group"), second_groups.get(name, "in no group")
+        if one != other:
+            return f"{name!r} is {one} {first_place}, but {other} {second_place}"
+    first_sizes, second_sizes = list(map(len, first)), list(map(len, second))
+    if first_sizes != second_sizes:
+        return f"the groups have {first_sizes} parameters {first_place}, but {second_sizes} {second_place}"
+    return None
+
+
+def obstacle(optimizer: Optimizer, names: GroupNames) -> str | None:
+    """In words, why sorting this optimizer's groups by name would not be enough."""
+    if any(group.count(None) > 1 for group in names):
+        return "the parameters are in another order, and several are in no set-up model, so they have no names"
+    held = set(parameters_of(optimizer))
+    for holder in optimizers_in(optimizer):
+        fields = [value for name, value in vars(holder).items() if name not in ("state", "param_groups", "defaults")]
+        fields += [value for group in holder.param_groups for name, value in group.items() if name != "params"]
+        leaves = [leaf for field in fields if isinstance(field, list | tuple | dict) for _, leaf in tree.leaves(field)]
+        has_own_lists = any(isinstance(leaf, Tensor) and leaf.dim() > 0 for leaf in leaves)
+        if has_own_lists or not held.issuperset(parameters_of(holder)):
+            return "the parameters are in another order, and the optimizer keeps tensors of its own in that order"
+    return None
+
+
+def in_order_of(wanted: GroupNames, own: GroupNames, optimizer: Optimizer) -> list[Tensor]:
+    """The optimizer's parameters, whose names are `own`, in the order of `wanted`."""
+    order = []
+    for wanted_names, own_names, group in zip(wanted, own, optimizer.param_groups, strict=True):
+        by_name = dict(zip(own_names, group["params"], strict=True))
+        order += [by_name[name] for name in wanted_names]
+    return order
+
+
+def arrange(optimizer: Optimizer, order: Sequence[Tensor]) -> None:
+    """Sort each group in place. The state follows by itself, since it is keyed by parameter."""
+    position = {parameter: index for index, parameter in enumerate(order)}
+    for holder in optimizers_in(optimizer):  # a wrapper may share its groups with an inner one, or not
+        for group in holder.param_groups:
+            positions = [position[parameter] for parameter in group["params"]]
+            indices = sorted(range(len(positions)), key=positions.__getitem__)
+            for key in group.keys() & {"params", "param_names"}:
+                group[key][:] = [group[key][index] for index in indices]

@@ -1,0 +1,1 @@
+"""Reducing the gradients of a model that every rank holds whole, while backward still runs."""

@@ -1,0 +1,256 @@
+"""Reducing gradients while backward still runs, through torch's DistributedDataParallel.
+
+It differs from stock DDP in four ways. Its buckets never change: stock DDP regroups them after the first step, which
+changes the order of summing, so that a resumed run would differ in its last bits. Its forward never communicates. A
+pass need not reach every parameter. And it steps aside whenever it cannot do the job, such as after a parameter was
+frozen or replaced: gradients are then averaged when backward ends, as `AllReduceGradSync` always does.
+
+Once DDP's reducer is armed, nothing but a backward pass disarms it. So in a loop that calls `fabric.backward`, that
+call arms it rather than the forward, and a forward with no backward pass leaves no trace beyond the step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from typing_extensions import override
+
+from fabric._comm.communicator import Communicator
+from fabric._core.process.log import logger
+from fabric._core.tensors.torch_private import (
+    ReversedDDP,
+    child_slots,
+    foreach_clone,
+    is_inside_torch_func,
+    parameter_slots,
+)
+from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
+from fabric._parallel.replicated.buckets import Buckets
+from fabric._parallel.replicated.unused_parameters import UnusedParameters
+from fabric.errors import UsageError
+
+_NO_OVERLAP = "DDPStrategy(overlap=False)"
+
+
+class DDPGradSync(AllReduceGradSync):
+    """Reduces through DDP when a forward has prepared it to, and in flat buffers otherwise."""
+
+    def __init__(
+        self, module: nn.Module, comm: Communicator, broadcast_buffers: bool, buckets: Buckets, options: dict[str, Any]
+    ) -> None:
+        """`options` are arguments of `DistributedDataParallel`."""
+        super().__init__(module, comm, broadcast_buffers)
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        self._caller = _Caller(module)
+        # DDP always gets views, so that it never waits for a bucket. By default the averages are copied out afterwards.
+        self._copies_out = not options.get("gradient_as_bucket_view", False)
+        options = options | {"gradient_as_bucket_view": True, "process_group": buckets.process_group}
+        self._ddp: _DDP | None = _DDP(self._caller, **options, init_sync=False)
+        self._ddp.register_comm_hook(buckets, Buckets.on_full)
+        self._buckets = buckets
+        self._prepared = False
+        """Whether a forward has run through DDP, so that the next backward pass is to be reduced."""
+        self._armed = False
+        """Whether DDP's reducer expects a backward pass."""
+        finds_unused_itself = self._ddp.find_unused_parameters or self._ddp.static_graph
+        self._unused = None if finds_unused_itself else UnusedParameters(module, trained, comm)
+        self._bucketed = _Snapshot(module, trained)
+        self._frozen_at_setup = [parameter for parameter in self.parameters if not parameter.requires_grad]
+
+    @override
+    def wrap_forward(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return function(*args, **kwargs)
+            self.has_run_forward = True
+            # The compiler and torch.func cannot trace DDP. They get the bare module, and backward is not overlapped.
+            if torch.compiler.is_compiling() or is_inside_torch_func():
+                return function(*args, **kwargs)
+            ddp = self._usable_ddp()
+            if ddp is None or not self.sync_enabled or self.in_join:
+                return function(*args, **kwargs)
+            vars(self._caller)["function"] = function
+            self._prepared = True
+            if ddp.require_backward_grad_sync:
+                self._note_armed()
+            return ddp(*args, **kwargs)
+
+        return forward
+
+    def _note_armed(self) -> None:
+        self._armed = True
+        self._buckets.expect()
+        if self._unused is not None:
+            self._unused.begin_pass()
+
+    def _usable_ddp(self) -> "_DDP | None":
+        """DDP, if its buckets fit the parameters as they are now."""
+        if self._ddp is None:
+            return None
+        if self._bucketed.was_converted():
+            self._stop_overlapping("a parameter's dtype, shape or device has changed")
+        elif self._bucketed.is_trained():
+            return self._ddp
+        elif self._armed:
+            self._stop_overlapping("a parameter was frozen or replaced after a forward that had no backward pass")
+        self._prepared = False
+        return None
+
+    @override
+    def close(self) -> None:
+        if self._ddp is None:
+            return
+        self._ddp.remove_hooks()
+        self._buckets.close()
+        if self._unused is not None:
+            self._unused.close()
+        self._ddp = self._unused = None
+        self._prepared = self._armed = False
+        self._bucketed.release()
+
+    def _stop_overlapping(self, reason: str) -> None:
+        if self._ddp is not None and self.comm.rank == 0:
+            logger.info("%s gradients are now reduced after backward: %s", type(self.module).__name__, reason)
+        self.close()
+
+    @override
+    def on_parameters_shared(self) -> None:
+        """A pass through the other model would fill some of DDP's buckets, and leave it waiting for the rest."""
+        self._stop_overlapping("it shares parameters with another set-up model")
+
+    @override
+    def on_first_gradient(self, creates_graph: bool) -> None:
+        if creates_graph:
+            self._stop_overlapping("DDP's buckets cannot hold gradients that have a graph")
+
+    @override
+    def will_reduce(self) -> bool:
+        return self.sync_enabled or self._prepared
+
+    @override
+    def before_backward(self, loss: Tensor) -> None:
+        ddp = self._ddp
+        if ddp is None or not self._prepared or ddp.static_graph:
+            return
+        # DDP would look for unused parameters from the last forward's output. The loss may use more, or fewer.
+        ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
+        ddp.require_backward_grad_sync = False
+        self._note_armed()
+
+    @override
+    def before_step(self) -> None:
+        super().before_step()
+        if not self._armed:
+            self._prepared = False
+
+    @override
+    def send_remaining(self) -> None:
+        if self._armed:
+            if self._unused is not None:
+                self._unused.fill_missed()
+            self._buckets.send(is_last=True)
+
+    @override
+    def after_backward(self, may_reduce: bool) -> bool:
+        if self._ddp is None or not self._armed:
+            is_reduced = super().after_backward(may_reduce)
+            self._prepared = False
+            return is_reduced
+        if not self._ddp.has_finished_reducing():
+            raise UsageError(
+                "This backward pass did not reach every parameter that DDP expected, so DDP cannot finish reducing. "
+                "Leave out find_unused_parameters and static_graph: by default a pass may reach any parameters."
+            )
+        self._prepared = self._armed = False
+        self._buckets.finish()
+        if self._unused is not None:
+            self._unused.end_pass()
+        if self._copies_out:
+            _give_own_memory(self._bucketed.parameters)
+        average_gradients(self._frozen_at_setup, self.comm)  # any that were unfrozen since are in no bucket
+        self.broadcast_buffers()
+        return True
+
+    @override
+    def explain(self, error: RuntimeError) -> str | None:
+        if self._ddp is not None and self._ddp.find_unused_parameters and "graph a second time" in str(error):
+            return (
+                "An earlier backward pass has freed this graph. With find_unused_parameters, a pass frees the graphs "
+                "of all the model's outputs. Give it retain_graph=True, or leave that option out."
+            )
+        if self._prepared and "ready only once" in str(error):
+            return (
+                "A parameter got a gradient twice in one backward pass, and DDP had already sent its bucket. That "
+                "happens when a reentrant activation checkpoint uses it more than once. Pass use_reentrant=False "
+                f"to the checkpoint, or use {_NO_OVERLAP}."
+            )
+        return None
+
+
+@torch.no_grad()
+def _give_own_memory(parameters: list[Tensor]) -> None:
+    """A loop may keep a `.grad` across `zero_grad()`, as in plain PyTorch. The next pass would write into a view."""
+    views = {parameter: grad for parameter in parameters if (grad := parameter.grad) is not None}
+    for parameter, copy in zip(views, foreach_clone(list(views.values())), strict=True):
+        parameter.grad = copy
+
+
+class _DDP(ReversedDDP):
+    @override
+    def will_sync_module_buffers(self) -> bool:
+        """Buffers are broadcast after backward instead, so that one rank may run a forward alone."""
+        return False
+
+
+class _Caller(nn.Module):
+    """Lets any method of a module stand as DDP's forward."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.function: Callable[..., Any] = module.__call__
+
+    @override
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class _Snapshot:
+    """The parameters in DDP's buckets as they were at set-up, in a form that is quick to compare at each forward."""
+
+    def __init__(self, module: nn.Module, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        self._kinds = self._current_kinds()
+        # A conversion gives each parameter a new gradient accumulator, without DDP's hook, even if it is undone.
+        self._accumulator: Any = get_gradient_edge(parameters[0]).node
+        bucketed = set(parameters)
+        self._slots = []
+        for owner in module.modules():
+            children, own = child_slots(owner), parameter_slots(owner)
+            self._slots += [(own, name, parameter) for name, parameter in own.items() if parameter in bucketed]
+            self._slots += [
+                (children, name, child)
+                for name, child in children.items()
+                if child is not None and not bucketed.isdisjoint(child.parameters())
+            ]
+
+    def _current_kinds(self) -> list[tuple[torch.dtype, torch.Size]]:
+        return [(parameter.dtype, parameter.shape) for parameter in self.parameters]
+
+    def was_converted(self) -> bool:
+        """Whether a parameter no longer fits its bucket. That is for good."""
+        first = self.parameters[0]
+        if self._current_kinds() != self._kinds:
+            return True
+        return first.requires_grad and get_gradient_edge(first).node is not self._accumulator
+
+    def is_trained(self) -> bool:
+        """Whether each parameter is still in the module, and not frozen. That may change back."""
+        in_place = all(name in slots and slots[name] is value for slots, name, value in self._slots)
+        return in_place and all(parameter.requires_grad for parameter in self.parameters)
+
+    def release(self) -> None:
+        """Let go of the gradient accumulator, which remembers its parameter's old shape."""
+        self._accumulator = None

@@ -1,0 +1,1 @@
+"""Tensor parallelism from a plan."""

@@ -1,0 +1,263 @@
+"""Giving values to a model that was built empty or on the meta device, and naming what was left without any.
+
+Before the model is sharded, `InitialValues` sets aside a deferred tensor for each empty parameter, as its *source*.
+Afterwards `materialize` fills each rank's shards from rank 0's sources.
+
+Memory that gets no values is filled with set bits, which is NaN in every floating-point type. So whatever gives a
+tensor values later, by any means, also shows that it has them, and `check_initialized` needs no record of that.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fabric._comm.communicator import Communicator
+from fabric._core.tensors import quantized, shards, torch_private
+from fabric._core.tensors.flat import as_bytes
+from fabric._core.tensors.torch_private import buffer_slots, parameter_slots
+from fabric._parallel.placement import Slot, is_empty, keep_tied, named_tensors, parameter_in, slots_by_name
+from fabric._quantization import empty_weights
+from fabric._setup import deferred, replay
+from fabric._setup.deferred import DeferredTensor
+from fabric._setup.replay import UNINITIALIZED_BYTE, DirectRead, Fill
+from fabric.errors import ConfigError, FabricError, UsageError
+
+Sources = dict[Tensor, DeferredTensor]
+"""For each of a model's empty tensors, the deferred one that has its values."""
+
+
+class InitialValues:
+    """Takes the deferred parameters out of a module, and leaves meta parameters, which FSDP and DTensor can shard.
+
+    Other deferred tensors, such as buffers, are given their values at once.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        if deferred.is_deferring():
+            raise UsageError("Call fabric.setup() after the block of init_module(empty_init=True), not inside it.")
+        sources: Sources = {
+            tensor: tensor if isinstance(tensor, DeferredTensor) else deferred.unwritten(tensor.shape, tensor.dtype)
+            for tensor in named_tensors(module).values()
+            if is_empty(tensor)
+        }
+        sources |= empty_weights.float_sources(module, deferred.unwritten)
+        _reset_parameters(module, sources)
+        _compute_all_but_parameters(module, sources, device)
+
+        slots = {name: slot for name, slot in slots_by_name(module).items() if parameter_in(slot) in sources}
+        self._by_name = {name: sources[parameter_in(slot)] for name, slot in slots.items()}
+        self._by_slot = {slot: sources[parameter_in(slot)] for slot in slots.values()}
+        self._originals = {slot: parameter_in(slot) for slot in slots.values()}
+        self._stand_ins = {parameter: _on_meta(parameter) for parameter in set(self._originals.values())}
+        for (owner, name), parameter in self._originals.items():
+            parameter_slots(owner)[name] = self._stand_ins[parameter]
+        self._written = {
+            name: stand_in
+            for name, slot in slots.items()
+            if (stand_in := parameter_in(slot)) is not self._originals[slot] and _is_written(self._by_name[name])
+        }
+
+    def __enter__(self) -> "InitialValues":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """If set-up has failed, put the parameters back, so that another attempt does not find their values gone."""
+        for (owner, name), parameter in self._originals.items():
+            if parameter_slots(owner).get(name) is self._stand_ins[parameter]:
+                parameter_slots(owner)[name] = parameter
+
+    def find(self, module: nn.Module) -> dict[Slot, DeferredTensor]:
+        """The source of each parameter that is still empty, after `parallelize_fn` may have moved or replaced it."""
+        for name, stand_in in self._written.items():
+            if torch_private.version(stand_in):
+                raise ConfigError(
+                    f"parallelize_fn has changed {name!r} in place, which has no effect: a model that was built empty "
+                    "has no values yet. Make the change before fabric.setup(), or after it."
+                )
+        found: dict[Tensor, tuple[Slot, DeferredTensor]] = {}
+        for name, slot in slots_by_name(module).items():
+            source = self._by_slot.get(slot, self._by_name.get(name))
+            if source is not None and parameter_in(slot).is_meta:
+                found.setdefault(parameter_in(slot), (slot, source))
+        return dict(found.values())
+
+
+def _on_meta(parameter: Tensor) -> Tensor:
+    if parameter.is_meta:
+        return parameter
+    meta = torch.empty_strided(parameter.shape, parameter.stride(), dtype=parameter.dtype, device="meta")
+    return deferred.in_role_of(parameter, meta)
+
+
+def _is_written(source: DeferredTensor) -> bool:
+    return source.record.writer is not None or source.record.memory is not None
+
+
+def _reset_parameters(model: nn.Module, sources: Sources) -> None:
+    """Record each `reset_parameters` that no constructor has run, from the innermost modules outwards.
+
+    One that was assigned to its module has not run, and neither has the user's own if it left a tensor of its module
+    unwritten. Those apply to all that is not loaded. Any other applies only to what was unwritten.
+    """
+    unwritten = {tensor for tensor, source in sources.items() if not _is_written(source)}
+    unloaded = {tensor for tensor, source in sources.items() if not source.record.is_loaded}
+    nothing_is_loaded = len(unloaded) == len(sources) and any(isinstance(tensor, DeferredTensor) for tensor in sources)
+    for module in _children_first(model):
+        if (reset := torch_private.initializer(module)) is None:
+            continue
+        is_assigned = any(reset is attribute for attribute in vars(module).values())
+        is_torchs = (getattr(reset, "__module__", None) or "").startswith("torch.")
+        if is_assigned and nothing_is_loaded:  # a vector such as `torch.ones(n)` has had memory from the start
+            unloaded.update(parameter for parameter in module.parameters(recurse=False) if parameter.dim() < 2)
+        has_unwritten = not unwritten.isdisjoint(module.parameters(recurse=False))
+        wanted = unloaded if is_assigned or (has_unwritten and not is_torchs) else unwritten
+        if wanted and not wanted.isdisjoint(named_tensors(module).values()):
+            sources |= {tensor: source for tensor, source in _record_reset(module, reset, sources) if tensor in wanted}
+
+
+def _record_reset(module: nn.Module, reset: Any, sources: Sources) -> list[tuple[Tensor, DeferredTensor]]:
+    """Run `reset` with a deferred copy in the place of each tensor, and return each tensor with its copy."""
+    places = [
+        (slots, name, tensor)
+        for owner in module.modules()
+        for slots in (parameter_slots(owner), buffer_slots(owner))
+        for name, tensor in slots.items()
+        if tensor is not None
+    ]
+    copies = {
+        tensor: deferred.in_role_of(tensor, sources[tensor].clone() if tensor in sources else deferred.holding(tensor))
+        for _, _, tensor in places
+    }
+    try:
+        for slots, name, tensor in places:
+            slots[name] = copies[tensor]
+        with torch.no_grad(), deferred.deferring():
+            reset()
+        results = [(tensor, slots[name]) for slots, name, tensor in places]  # it may have assigned new tensors
+    finally:
+        for slots, name, tensor in places:
+            slots[name] = tensor
+    return [(tensor, new if isinstance(new, DeferredTensor) else deferred.holding(new)) for tensor, new in results]
+
+
+def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _children_first(child)
+    yield module
+
+
+def _compute_all_but_parameters(module: nn.Module, sources: Sources, device: torch.device) -> None:
+    """Give values to buffers, attributes, the items of lists and dicts, and the parts of torchao's weights."""
+    computed: dict[Tensor, Tensor] = {}
+    holders: list[Any] = [vars(weight) for weight in module.parameters() if quantized.is_wrapper(weight)]
+    for owner in module.modules():
+        holders += [vars(owner), *(value for value in vars(owner).values() if type(value) in (list, dict))]
+    for holder in holders:  # a module's dict of buffers is one of them
+        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+            if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+                continue
+            if value not in computed and isinstance(source := sources.get(value, value), DeferredTensor):
+                computed[value] = source.give_memory().to(device if value.is_meta else value.device)
+            holder[key] = computed.get(value, value)
+
+
+def materialize(
+    module: nn.Module,
+    device: torch.device,
+    comm: Communicator,
+    offload: bool = False,
+    initial: InitialValues | None = None,
+) -> bool:
+    """Give empty tensors memory and rank 0's values, and return whether any still lacks values.
+
+    With `offload`, shards get their memory on the CPU.
+    """
+    by_slot = (initial or InitialValues(module, device)).find(module)
+    packed = empty_weights.EmptyWeights(module)
+    sources = {slot: source for slot, source in by_slot.items() if packed.shape_of(parameter_in(slot)) == source.shape}
+    # Quantizing a weight takes all of it, so no rank can read just its shard.
+    reads, written = _agree(sources, comm, whole=[slot for slot in sources if parameter_in(slot) in packed])
+    filled_by_reads = {parameter_in(slot) for slot in reads}
+
+    def allocate(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor
+        allocated = torch.empty_like(tensor, device="cpu" if offload and shards.is_sharded(tensor) else device)
+        if tensor not in filled_by_reads:
+            as_bytes(shards.to_local(allocated).data).fill_(UNINITIALIZED_BYTE)
+        return allocated
+
+    empty_weights.allocate_unsharded(module, allocate)
+    with keep_tied(module):
+        torch_private.map_module_tensors(module, allocate)
+    comm.run_or_raise_all(lambda: _read_shards(reads))
+    packed = empty_weights.EmptyWeights(module)
+    for slot in written:
+        parameter, values = parameter_in(slot), _from_rank_zero(slot, sources[slot], device, comm)
+        if parameter in packed:
+            packed.fill(parameter, values)
+        else:
+            DirectRead(values)(parameter)
+    complete = {parameter_in(slot) for slot in reads}
+    return any(_is_uninitialized(tensor) for tensor in named_tensors(module).values() if tensor not in complete)
+
+
+def _agree(
+    sources: dict[Slot, DeferredTensor], comm: Communicator, whole: list[Slot]
+) -> tuple[dict[Slot, DirectRead], list[Slot]]:
+    """The parameters of which each rank reads or draws its own shard, and those that rank 0 computes.
+
+    The ranks may have had other seeds, or run other code. So all take rank 0's fills, and a file only if all have it.
+    """
+    slots = list(sources)
+    own = [None if slot in whole else replay.direct_read(sources[slot].operand()) for slot in slots]
+    fills = [read if read and isinstance(read.origin, Fill) else None for read in own]
+    in_files = {index for index, read in enumerate(own) if read and not fills[index]}
+    fills, is_written = comm.broadcast((fills, [_is_written(source) for source in sources.values()]))
+    in_files = in_files.intersection(*comm.all_gather_object(in_files))
+    chosen = [own[index] if index in in_files else fill for index, fill in enumerate(fills)]
+    reads = {slot: read for slot, read in zip(slots, chosen, strict=True) if read}
+    return reads, [slot for slot, written in zip(slots, is_written, strict=True) if written and slot not in reads]
+
+
+def _read_shards(reads: dict[Slot, DirectRead]) -> None:
+    for slot, read in reads.items():
+        read(parameter_in(slot))
+
+
+def _from_rank_zero(slot: Slot, source: DeferredTensor, device: torch.device, comm: Communicator) -> Tensor:
+    def full_tensor() -> Tensor:
+        if comm.rank != 0:
+            return torch.empty(source.shape, dtype=source.dtype, device=device)
+        try:
+            return source.compute().to(device).contiguous()
+        except FabricError:
+            raise
+        except Exception as error:
+            name = f"{type(slot[0]).__name__}.{slot[1]}"
+            raise UsageError(f"The initialisation of {name} fails now that it is run: {error}") from error
+
+    values = comm.run_or_raise_all(full_tensor)
+    comm.broadcast_coalesced([values])
+    return values
+
+
+def check_initialized(module: nn.Module) -> None:
+    """Raise if a tensor still holds the bytes that `materialize` filled it with."""
+    names = [repr(name) for name, tensor in named_tensors(module).items() if _is_uninitialized(tensor)]
+    if names:
+        more = " and more" if len(names) > 8 else ""
+        raise UsageError(
+            f"{', '.join(names[:8])}{more} was built empty, and was neither initialised nor loaded. Initialise all of "
+            "it in its constructor under fabric.init_module(empty_init=True), give its module a reset_parameters() "
+            "method, or load it with fabric.load_raw() or fabric.load() first."
+        )
+
+
+def _is_uninitialized(tensor: Tensor) -> bool:
+    values = max(torch_private.inner_tensors(shards.to_local(tensor)), key=Tensor.numel)  # not a weight's scales
+    if values.is_floating_point():
+        return bool(values.isnan().any())
+    return values.numel() > 0 and values.is_contiguous() and bool((as_bytes(values) == UNINITIALIZED_BYTE).all())

@@ -1,0 +1,1 @@
+"""Paths and URLs, atomic writes and checksums, for checkpoints, exports and logs alike."""

@@ -1,0 +1,411 @@
+"""Paths and URLs, and writing a file atomically: it is either complete or absent.
+
+A file is written under a temporary name, and gets its own by a rename, or on S3 and GCS by the store's copy, which is
+one step too. Other storage, such as Azure or a mounted bucket, is *write-once*: a file there is never overwritten.
+"""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import posixpath
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import fsspec
+from typing_extensions import override
+
+from fabric._storage import local_files
+from fabric._storage.checksums import Writer
+from fabric._storage.url_secrets import errors_without_secrets, hide_secrets
+from fabric.errors import CheckpointError, CheckpointIOError, ConfigError, DamagedCheckpointError, FabricError
+
+_TEMPORARY = re.compile(r"\.(.+)\.\w{8}\.fabric-tmp")
+_POINTER = re.compile(r"\.(.+)\.fabric-copy")
+_COPIES_IN_ONE_STEP = frozenset({"s3", "gs", "memory"})
+
+
+@dataclass(frozen=True, repr=False)
+class StoragePath:
+    """A file or folder on some file system. `str` gives its path or URL without secrets, for messages."""
+
+    _fs: Any
+    path: str
+    local: bool
+    _process: int = field(default_factory=os.getpid, compare=False)
+
+    @classmethod
+    def of(cls, path: Any) -> "StoragePath":
+        """From a path, which may begin with `~`, or an fsspec URL."""
+        with errors_without_secrets():
+            if not isinstance(path, str | os.PathLike) or not str(path):
+                shown = hide_secrets(str(path))[:80]
+                raise ConfigError(f"Expected a path or URL, but got {shown!r}. The path comes first, then the state.")
+            text = str(path) if "://" in str(path) else os.fsdecode(path)
+            if (scheme := re.match(r"(\w+):/(?!/)", text)) and scheme[1] in fsspec.available_protocols():
+                raise ConfigError(f"{text!r} is a URL that has lost a slash, as pathlib makes it. Pass it as a str.")
+            if "://" not in text or text.startswith("file://"):
+                absolute = os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+                return cls(fsspec.filesystem("file"), absolute, True)
+            try:
+                fs, inner = fsspec.core.url_to_fs(text)
+            except (ValueError, ImportError) as error:
+                raise ConfigError(f"fsspec cannot open {text!r}: {error}") from None
+            return cls(fs, inner.rstrip("/"), False)
+
+    @property
+    def fs(self) -> Any:
+        """The fsspec file system. A client of an object store does not survive a fork, so a child gets a new one."""
+        if self._process == os.getpid():
+            return self._fs
+        return type(self._fs)(*self._fs.storage_args, **self._fs.storage_options)  # fsspec keeps one for each process
+
+    @property
+    def url(self) -> str:
+        """What `of` turns into this path again. It may hold secrets."""
+        return self.path if self.local else self.fs.unstrip_protocol(self.path)
+
+    @override
+    def __repr__(self) -> str:
+        return self.path if self.local else hide_secrets(self.url)
+
+    def __truediv__(self, name: str) -> "StoragePath":
+        path, query = self._path_and_query()
+        return StoragePath(self.fs, posixpath.join(path, name) + query, self.local)
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        return posixpath.basename(self._path_and_query()[0])
+
+    @property
+    def parent(self) -> "StoragePath":
+        """The folder that holds it."""
+        path, query = self._path_and_query()
+        return StoragePath(self.fs, posixpath.dirname(path) + query, self.local)
+
+    def _path_and_query(self) -> tuple[str, str]:
+        """Only on the web does `?` end a path."""
+        path, mark, query = self.path.partition("?")
+        return (path, mark + query) if path.startswith(("http://", "https://")) else (self.path, "")
+
+    def resolved(self) -> "StoragePath":
+        """The path with its symbolic links followed."""
+        return StoragePath(self.fs, os.path.realpath(self.path), True) if self.local else self
+
+    # Reading
+
+    def kind(self) -> str | None:
+        """`"file"`, `"directory"`, `"other"` (a device, a pipe or a cycle of links), or None if nothing is there."""
+        if self.local:
+            return local_files.kind(self.path)
+        self.fs.invalidate_cache()  # another rank may have written since this one last looked
+        try:
+            return self.fs.info(self.path)["type"]
+        except FileNotFoundError:
+            return None
+
+    def is_link(self) -> bool:
+        """Whether it is a symbolic link."""
+        return self.local and os.path.islink(self.path)
+
+    def names(self) -> list[str]:
+        """What a folder holds, or nothing if there is none."""
+        if self.kind() != "directory":
+            return []
+        try:
+            paths = os.listdir(self.path) if self.local else self.fs.ls(self.path, detail=False)
+        except FileNotFoundError:  # another job has just deleted it
+            return []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+
+    def size(self) -> int:
+        """The number of bytes in a file."""
+        return os.stat(self.path).st_size if self.local else self.fs.size(self.path)
+
+    def check_size(self, limit: int | None) -> None:
+        """Raise unless this is a regular file, of at most so many bytes. Call it before a file is parsed in memory."""
+        self._check_regular()
+        if limit is not None and (size := self.size() or 0) > limit:  # a web server need not tell the size
+            raise damaged(self, f"it has {size:,} bytes, and the limit for such a file is {limit:,}")
+
+    def _check_regular(self) -> None:
+        """A pipe or a device could keep its reader waiting for ever."""
+        if self.local and self.kind() not in (None, "file"):
+            raise damaged(self, "it is not a regular file, but a folder, a pipe, a device or a cycle of links")
+
+    def open(self, buffering: int = -1) -> IO[bytes]:
+        """Open a regular file for reading."""
+        self._check_regular()
+        return open(self.path, "rb", buffering) if self.local else self.fs.open(self.path, "rb")
+
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        """All of a small file, or part of any."""
+        if not self.local:  # one request, where an open file would read far ahead
+            if start == 0 and self.size() == 0:  # S3 refuses any range of an empty file
+                return b""
+            return self.fs.cat_file(self.path, start=start, end=None if length is None else start + length)
+        with self.open() as file:
+            file.seek(start)
+            return file.read(-1 if length is None else length)
+
+    # Writing
+
+    @contextlib.contextmanager
+    def create(self, like: "StoragePath | None" = None) -> Iterator[Writer]:
+        """Write a new file, all the way to the disk. If that fails, nothing of it is left.
+
+        It gets the mode and the group of the file `like`, if there is one.
+        """
+        if self.local or not self.parent.kind():
+            self.fs.makedirs(self.parent.path, exist_ok=True)
+        like_path = like.path if like else None
+        file = local_files.open_new(self.path, like_path) if self.local else self.fs.open(self.path, "wb")
+        try:
+            with file:
+                writer = Writer(file)
+                try:
+                    yield writer
+                finally:
+                    if writer.error is not None:
+                        raise writer.error  # torch.save would hide it behind an error about file positions
+                if self.local:
+                    local_files.sync(file)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove()
+            raise
+
+    @contextlib.contextmanager
+    def replace(self, atomic: bool = True) -> Iterator[Writer]:
+        """Write a file that gets this name only when it is complete, and has the mode of the one that it replaces.
+
+        If write-once storage has an old file, the new one gets another name, and then there is an error. With
+        `atomic=False` the old one is deleted instead.
+        """
+        target = self.resolved()
+        clear_temporaries(target.parent, re.escape(target.name))
+        exists = target.readable().kind() is not None
+        if exists and atomic and not target.can_replace():
+            instead = target.parent / f"{target.name}.{secrets.token_hex(4)}"
+            with instead.replace() as writer:
+                yield writer
+            raise not_replaced(self, instead)
+        if not (exists or self.local or target.can_replace()):
+            with target.create() as writer:  # an upload appears when it is complete, and a copy would be a second one
+                yield writer
+            return
+        temporary = temporary_for(target)
+        with temporary.create(like=target) as writer:
+            yield writer
+        temporary.rename(target, atomic)
+
+    def rename(self, target: "StoragePath", atomic: bool = True) -> None:
+        """Put this file in the target's place, so that a reader gets all of the old one or all of the new one.
+
+        Write-once storage gets a copy. An old target there is an error, or with `atomic=False` is deleted first.
+        """
+        if self.try_rename(target):
+            target._remove_pointer()
+            return
+        with self.open() as data:
+            if not atomic:
+                target.remove_with_pointer()
+            elif target.readable().kind():
+                raise FileExistsError(errno.EEXIST, "it exists, and this storage cannot replace a file in one step")
+            with target.create() as writer:
+                shutil.copyfileobj(data, writer)
+        self.remove()
+
+    def try_rename(self, target: "StoragePath") -> bool:
+        """Move this file if its storage can do that in one step, and return whether it has."""
+        if self.local:
+            if not local_files.try_rename(self.path, target.path):
+                return False
+            local_files.sync_folder(target.parent.path)
+        elif self._has_atomic_copy():
+            self.fs.cp_file(self.path, target.path)
+            self.remove()
+        elif target._mv_is_a_rename():
+            self.fs.mv(self.path, target.path)
+        else:
+            return False
+        return True
+
+    def can_replace(self) -> bool:
+        """Whether a file of this name can be replaced in one step. A mount looks like a disk, so there it is tried."""
+        if not self.local:
+            return self._has_atomic_copy() or self._mv_is_a_rename()
+        first, second = temporary_for(self), temporary_for(self)
+        open(first.path, "xb").close()
+        try:
+            return local_files.try_rename(first.path, second.path)
+        except FileNotFoundError:  # another job has cleared it away. `rename` still refuses what it must
+            return True
+        finally:
+            first.remove()
+            second.remove()
+
+    def _has_atomic_copy(self) -> bool:
+        protocols = self.fs.protocol
+        return not _COPIES_IN_ONE_STEP.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+
+    def _mv_is_a_rename(self) -> bool:
+        """Whether the file system's `mv` to this path is a rename, as over SFTP.
+
+        fsspec's default `mv`, and that of an object store, is a copy that may not have ended when it returns. One that
+        can copy may also take a path with * or [ for a pattern.
+        """
+        kind = type(self.fs)
+        if kind.async_impl or kind.mv is fsspec.AbstractFileSystem.mv:
+            return False
+        return not glob.has_magic(self.path) or kind.cp_file is fsspec.AbstractFileSystem.cp_file
+
+    def remove(self) -> None:
+        """Delete a file, or a folder and all in it."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.local:
+                (os.remove if self.is_link() or not os.path.isdir(self.path) else shutil.rmtree)(self.path)
+            elif self.kind() in ("file", "other"):
+                self.fs.rm_file(self.path)
+            else:  # not `rm`, which takes a pattern: a path may hold * or [
+                for path in self.fs.find(self.path):
+                    self.fs.rm_file(path)
+                self.remove_if_empty()
+
+    def remove_if_empty(self) -> None:
+        """Delete a folder, but never a file that someone has put there meanwhile."""
+        if self.kind() == "directory" and not self.names():
+            with contextlib.suppress(OSError):
+                self.fs.rmdir(self.path)
+
+    # Locks, which tell a save that is alive from one that was killed
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Show that this file is in use, as `create` does, where there are locks. A lock ends with its process."""
+        with contextlib.ExitStack() as stack:
+            if self.local:
+                with contextlib.suppress(OSError):
+                    local_files.lock(stack.enter_context(open(self.path, "r+b")))
+            yield
+
+    def is_locked(self) -> bool:
+        """Whether a process that is alive is known to be using this file."""
+        if not self.local:
+            return False
+        try:
+            with self.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (OSError, DamagedCheckpointError) as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    # Pointers. Earlier releases did overwrite on write-once storage. If one was killed during its copy to NAME, it left
+    # `.NAME.fabric-copy`, which holds the name of the complete temporary file.
+
+    def readable(self) -> "StoragePath":
+        """Where to read this file: at this path, unless an earlier release has left a pointer."""
+        target = self.resolved()
+        if not target._has_pointer():
+            return self
+        name = os.fsdecode(target._pointer().read(0, 1024))
+        match = _TEMPORARY.fullmatch(name)
+        is_beside = match and match[1] == target.name and (target.parent / name).kind() == "file"
+        return target.parent / name if is_beside else self
+
+    def readable_names(self) -> list[str]:
+        """What a folder holds, with the files that exist only behind a pointer."""
+        names = self.names()
+        targets = [self / match[1] for match in map(_POINTER.fullmatch, names) if match]
+        return sorted({*names, *(target.name for target in targets if target.readable() != target)})
+
+    def remove_with_pointer(self) -> None:
+        """Delete a file, and what a pointer has kept in its stead."""
+        self.remove()
+        self._remove_pointer()
+
+    def _remove_pointer(self) -> None:
+        if self._has_pointer():
+            source = self.readable()
+            self._pointer().remove()
+            if source != self:
+                source.remove()
+
+    def _pointer(self) -> "StoragePath":
+        return self.parent / f".{self.name}.fabric-copy"
+
+    def _has_pointer(self) -> bool:
+        try:
+            return not self._path_and_query()[1] and self._pointer().kind() == "file"
+        except OSError as error:  # S3 forbids asking for a missing key to a client that may read but not list
+            if not isinstance(error, PermissionError) and error.errno != errno.ENAMETOOLONG:
+                raise
+            return False
+
+
+def temporary_for(target: StoragePath, token: str | None = None) -> StoragePath:
+    """A name beside `target` under which to write it. `token` is eight hex digits, by default new ones."""
+    return target.parent / f".{target.name}.{token or secrets.token_hex(4)}.fabric-tmp"
+
+
+def temporaries(folder: StoragePath, pattern: str) -> list[tuple[StoragePath, StoragePath]]:
+    """The temporary files of the names that match, each with its target."""
+    matches = filter(None, map(_TEMPORARY.fullmatch, folder.names()))
+    return [(folder / match[0], folder / match[1]) for match in matches if re.fullmatch(pattern, match[1])]
+
+
+def partial_copies(folder: StoragePath, pattern: str) -> list[StoragePath]:
+    """The files, of the names that match, that a `rename` on write-once storage has begun and not finished."""
+    found = []
+    for temporary, target in temporaries(folder, pattern):
+        with contextlib.suppress(FileNotFoundError):  # another job has finished its copy
+            if target.kind() == "file" and (size := target.size()) < temporary.size() and target.readable() == target:
+                start = max(0, size - 4096)
+                if target.read(start) == temporary.read(start, size - start) and not target.can_replace():
+                    found.append(target)
+    return found
+
+
+def clear_temporaries(folder: StoragePath, pattern: str) -> None:
+    """Delete what killed saves have left of the files whose names match. Other jobs may be saving, even those files."""
+    for target in partial_copies(folder, pattern):
+        if not target.is_locked():
+            target.remove()
+    for temporary, target in temporaries(folder, pattern):
+        if not temporary.is_locked() and target.readable() != temporary:
+            temporary.remove()
+
+
+def damaged(place: StoragePath, cause: str) -> DamagedCheckpointError:
+    """The error for a file whose bytes are not those that were written."""
+    return DamagedCheckpointError(f"{place} is damaged: {cause}. Use another copy, or an earlier checkpoint.")
+
+
+def not_replaced(place: StoragePath, instead: StoragePath) -> CheckpointError:
+    """The error for a save that has found its name taken on write-once storage, and has used another."""
+    return CheckpointError(
+        f"{place} exists, and this storage cannot replace it in one step, so a kill could lose both. This state is in "
+        f"{instead}, which fabric.load() reads. Give each save a new name, as fabric.checkpoint() does for a new step."
+    )
+
+
+@contextlib.contextmanager
+def wrap_errors(done: str, place: StoragePath | str) -> Iterator[None]:
+    """Turn an error of the file system, torch or pickle into a CheckpointError: "PLACE could not be DONE"."""
+    with errors_without_secrets(place.url if isinstance(place, StoragePath) else place):
+        try:
+            yield
+        except (FabricError, Warning):
+            raise
+        except OSError as error:
+            named = CheckpointIOError(f"{place} could not be {done}: {error}")
+            named.errno = error.errno
+            raise named from None
+        except Exception as error:
+            raise CheckpointError(f"{place} could not be {done}: {type(error).__name__}: {error}") from error
