@@ -134,8 +134,7 @@ class ElasticMachines:
             if len(here) not in self._sizes and now - started > rendezvous.join_timeout():
                 return Failure(
                     f"waited {rendezvous.join_timeout():g} s in vain for a round of at least {self._sizes[0]} "
-                    "machines. "
-                    "Start `fabric run` on more. FABRIC_JOIN_TIMEOUT sets the time."
+                    "machines. Start `fabric run` on more. FABRIC_JOIN_TIMEOUT sets the time."
                 )
             time.sleep(TICK)
 
