@@ -2,8 +2,8 @@
 
 A setting may come from the script, from the options of `fabric run`, or from the launcher, which has already decided
 how many ranks there are. Where two of them give a value they must agree: none silently overrides another. Lightning's
-`LT_*` variables count as the script's, and replace its values with a warning. Nothing here
-initializes a device or communicates, so the process can still fork afterwards.
+`LT_*` variables count as the script's, and replace its values, which the log says. Nothing here initializes a device
+or communicates, so the process can still fork afterwards.
 """
 
 import os
@@ -15,20 +15,30 @@ import torch
 import torch.distributed as dist
 
 from fabric._comm.join import group
-from fabric._core.config.settings import LAUNCHER_DEVICE_MASK, PRECISIONS, Config, choose, device_count, device_mask
+from fabric._core.config.settings import (
+    LAUNCHER_DEVICE_MASK,
+    PRECISIONS,
+    TPU_DEVICE_TYPES,
+    Config,
+    as_list,
+    choose,
+    device_count,
+    device_mask,
+    variable_of,
+)
 from fabric._launch.detect.cluster import FABRIC_RUN, LAUNCH, SCRIPTS_GROUP, Cluster, sign_of_other_processes
 from fabric.accelerators import Accelerator, accelerator_named
 from fabric.errors import ConfigError
 from fabric.plugins.precision.precision import Precision
-from fabric.strategies import SingleDeviceStrategy, Strategy, strategy_named
-
-_TPU_DEVICE_TYPES = ("tpu", "xla")  # under TorchTPU and under torch_xla
+from fabric.strategies import Strategy, strategy_named
 
 
 def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, precision: Any, plugins: Any) -> Strategy:
     """Check the arguments of `Fabric` against each other, the command line and the launcher."""
     if isinstance(strategy, Strategy) and strategy.fabric_arguments:
-        accelerator, devices, plugins = _with_strategys_arguments(strategy, accelerator, devices, plugins)
+        from fabric._lightning_settings import with_strategys_arguments
+
+        accelerator, devices, plugins = with_strategys_arguments(strategy, accelerator, devices, plugins)
     plugin, environment = _sort_plugins(plugins, precision)
     for name, value in (("accelerator", accelerator), ("strategy", strategy)):
         if isinstance(value, type):
@@ -40,8 +50,11 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
         num_nodes=num_nodes,
         precision=precision if plugin is None else plugin.precision,
     )
-    wants_one_device = isinstance(strategy, SingleDeviceStrategy)
-    config = _with_variables(config, accelerator, strategy, plugin)
+    wants_one_device = isinstance(strategy, Strategy) and strategy.is_single_device
+    if any(variable_of(setting) in os.environ for setting in asdict(config)):
+        from fabric._lightning_settings import with_variables
+
+        config = with_variables(config, accelerator, strategy, plugin)
     if wants_one_device:
         config = _on_one_device(config, strategy.device)
 
@@ -52,7 +65,7 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
 
         job = cluster_of(environment, job, _device_count(config), config.num_nodes)
     beside_gpus = _is_cpu_fabric_in_gpu_job(accelerator, config)
-    cluster = None if job is None or _runs_alone(job, strategy, config, beside_gpus) else job
+    cluster = None if job is None or _runs_alone(job, wants_one_device, config, beside_gpus) else job
     if cluster is not None and not beside_gpus:
         config = config.with_command_line()
         _check_instances(config, accelerator, strategy)
@@ -90,69 +103,8 @@ def resolve(accelerator: Any, strategy: Any, devices: Any, num_nodes: Any, preci
     return strategy
 
 
-def _with_strategys_arguments(strategy: Strategy, accelerator: Any, devices: Any, plugins: Any) -> tuple[Any, Any, Any]:
-    """The Fabric's `accelerator`, `devices` and `plugins`, with those that were given to the strategy."""
-    given = strategy.fabric_arguments
-    in_fabric = Config.parse(_name_of(accelerator), None, devices, None, None)
-
-    def check(name: str, ours: Any, *agreeing: Any) -> None:
-        if ours not in (None, *agreeing):
-            raise ConfigError(f"Fabric has {name}={ours!r}, but its strategy has {agreeing[0]!r}. Give one of them.")
-
-    if "accelerator" in given:
-        accelerator = given["accelerator"]
-        name = Config.parse(_name_of(accelerator), None, None, None, None).accelerator
-        check("accelerator", in_fabric.accelerator, name, "tpu" if name == "xla" else name)
-    if listed := [torch.device(device) for device in given.get("parallel_devices", ())]:
-        devices = len(listed) if listed[0].type == "cpu" else tuple(device.index or 0 for device in listed)
-        check("devices", in_fabric.devices, devices, len(listed))
-        check("accelerator", in_fabric.accelerator, listed[0].type, "tpu" if listed[0].type == "xla" else None)
-        if "accelerator" not in given and in_fabric.accelerator is None:
-            accelerator = listed[0].type
-    if "precision" in given and not isinstance(given["precision"], Precision):
-        raise ConfigError(f"A strategy's precision={given['precision']!r} must be a Precision. Pass a name to Fabric.")
-    plugins = _as_list(plugins)
-    plugins += [given[name] for name in ("precision", "cluster_environment") if given.get(name) not in (None, *plugins)]
-    return accelerator, devices, plugins
-
-
-def _name_of(accelerator: Any) -> Any:
-    return accelerator.name if isinstance(accelerator, Accelerator) else accelerator
-
-
-def _as_list(plugins: Any) -> list[Any]:
-    if plugins is None:
-        return []
-    return list(plugins) if isinstance(plugins, list | tuple) else [plugins]
-
-
-def _with_variables(config: Config, accelerator: Any, strategy: Any, plugin: Precision | None) -> Config:
-    """Apply the `LT_*` variables. They replace a name or a number, and must agree with an object of the script's."""
-    names = set(asdict(config))
-    if isinstance(strategy, SingleDeviceStrategy):  # a Fabric of its own, inside the job that they describe
-        names -= {"devices", "num_nodes", "strategy"}
-        if strategy.device is not None:
-            names.remove("accelerator")
-    objects = {
-        "accelerator": accelerator.name if isinstance(accelerator, Accelerator) else None,
-        "strategy": strategy.name if isinstance(strategy, Strategy) else None,
-        "precision": None if plugin is None else config.precision,
-    }
-    for name, value in objects.items():
-        if value is not None and name in names:
-            names.remove(name)
-            asked = getattr(Config().with_variables([name]), name)
-            is_tpu = asked == "tpu" and value in _TPU_DEVICE_TYPES
-            if asked is not None and asked.removesuffix("_spawn") != value and not is_tpu:
-                raise ConfigError(
-                    f"LT_{name.upper()}={asked} contradicts the script, which gives an object for {value!r}. "
-                    "Unset the variable, or give a name in the script, which the variable then replaces."
-                )
-    return config.with_variables(sorted(names))
-
-
 def _sort_plugins(plugins: Any, precision: Any) -> tuple[Precision | None, Any]:
-    given = _as_list(plugins)
+    given = as_list(plugins)
     if not given:
         return None, None
     from fabric.plugins.environments.cluster_environment import describes_cluster
@@ -216,9 +168,9 @@ def _is_cpu_fabric_in_gpu_job(accelerator: Any, config: Config) -> bool:
     return dist.get_backend() not in ("gloo", "cpu:gloo", "mpi")
 
 
-def _runs_alone(job: Cluster, strategy: Any, config: Config, beside_gpus: bool) -> bool:
+def _runs_alone(job: Cluster, wants_one_device: bool, config: Config, beside_gpus: bool) -> bool:
     """Whether the script asks for a Fabric of one rank inside a larger job."""
-    if isinstance(strategy, SingleDeviceStrategy):
+    if wants_one_device:
         return job.ranks.world_size > 1
     is_second_fabric = beside_gpus or job.launcher == LAUNCH
     return is_second_fabric and config.devices == 1 and job.ranks.local_size > 1
@@ -227,7 +179,7 @@ def _runs_alone(job: Cluster, strategy: Any, config: Config, beside_gpus: bool) 
 def _check_instances(config: Config, accelerator: Any, strategy: Any) -> None:
     """An object in the script must be of the kind that the command line names. Merging them raises if it is not."""
     if isinstance(accelerator, Accelerator) and config.accelerator:
-        is_tpu = config.accelerator == "tpu" and accelerator.name in _TPU_DEVICE_TYPES
+        is_tpu = config.accelerator == "tpu" and accelerator.name in TPU_DEVICE_TYPES
         if not is_tpu:
             Config(accelerator=accelerator.name).with_command_line()
     if isinstance(strategy, Strategy) and config.strategy and config.strategy.removesuffix("_spawn") != strategy.name:

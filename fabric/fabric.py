@@ -27,7 +27,7 @@ from fabric._checkpoint.save.divergence import diverged_parameters
 from fabric._comm.join.group import ranks_have_roles
 from fabric._core.config.lazy_names import import_on_first_use
 from fabric._core.config.lightning_hints import FABRIC_ATTRIBUTES, with_hints
-from fabric._core.config.settings import PrecisionName, refuse_arguments
+from fabric._core.config.settings import PrecisionName, as_list, refuse_arguments
 from fabric._core.process import interrupts
 from fabric._core.process.seeds import seed_everything
 from fabric._core.tensors import tree
@@ -47,20 +47,11 @@ from fabric.strategies.strategy import COPY_FABRICS, Strategy
 from fabric.wrappers import is_wrapped
 
 if TYPE_CHECKING:
+    from fabric._checkpoint.numbered.run import NumberedRun
+    from fabric._huggingface.load import LoadResult
     from fabric._report.report import Report
     from fabric.connector import _is_using_cli as _is_using_cli
     from fabric.loggers import LogQueue
-
-if TYPE_CHECKING:
-    from fabric._report.report import Report
-
-if TYPE_CHECKING:
-    from fabric._checkpoint.numbered.run import NumberedRun
-
-if TYPE_CHECKING:
-    from fabric._huggingface.load import LoadResult
-
-if TYPE_CHECKING:
     from fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
 T = TypeVar("T")
@@ -113,7 +104,7 @@ class Fabric:
         loggers: Any = None,
     ) -> None:
         self._strategy = resolve(accelerator, strategy, devices, num_nodes, precision, plugins)
-        self._callbacks = _as_list(callbacks)
+        self._callbacks = as_list(callbacks)
         self._has_shared_log_folders = False
         if loggers is not None:
             self._loggers = loggers
@@ -207,7 +198,7 @@ class Fabric:
 
     @_loggers.setter
     def _loggers(self, loggers: Any) -> None:
-        self._log_queue.replace_loggers(_as_list(loggers))
+        self._log_queue.replace_loggers(as_list(loggers))
 
     # Copying
 
@@ -1139,12 +1130,6 @@ class Fabric:
             method(*args, **{name: value for name, value in kwargs.items() if takes_all or name in taken})
 
     seed_everything = staticmethod(seed_everything)
-
-
-def _as_list(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _one_or_all(call: str, results: list[Any], several: Callable[[list[Any]], Any]) -> Any:

@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-from fabric._core.config.mesh_sizes import parse_sizes
 from fabric._core.config.optional import is_installed
 from fabric._launch.detect.cluster import Cluster
 from fabric._launch.start.from_script import is_interactive
@@ -38,7 +37,11 @@ def strategy_named(name: str | None, accelerator: Accelerator, world_size: int, 
     if name is None and world_size == 1:
         return _construct("single_device.SingleDeviceStrategy", {})
     name = name or _usual_name(accelerator, launched)
-    return _construct(*_BY_NAME[name]) if name in _BY_NAME else _construct("_mesh.MeshStrategy", parse_sizes(name))
+    if name in _BY_NAME:
+        return _construct(*_BY_NAME[name])
+    from fabric._core.config.mesh_sizes import parse_sizes
+
+    return _construct("_mesh.MeshStrategy", parse_sizes(name))
 
 
 def _usual_name(accelerator: Accelerator, launched: Cluster | None) -> str:

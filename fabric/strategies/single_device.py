@@ -27,6 +27,7 @@ class SingleDeviceStrategy(Strategy):
     """
 
     name = "single"
+    is_single_device = True
 
     def __init__(self, device: torch.device | str | int | None = None, **unknown: Any) -> None:
         self._take_lightnings_arguments(unknown)

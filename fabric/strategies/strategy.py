@@ -83,6 +83,8 @@ class Strategy:
     replicas_differ = False
     """Whether ranks hold different weights between steps."""
 
+    is_single_device = False
+    """Whether it runs in this process alone, even inside a larger job."""
     trains_on_all_ranks = True
     """False if `for_models` is another strategy."""
     is_detached = False

@@ -5,16 +5,15 @@
 
 import difflib
 import json
-import logging
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
-from fabric._core.config.mesh_sizes import AXES, parse_sizes, refuse_unsupported_axis, show_sizes
 from fabric.errors import ConfigError
 
 ACCELERATORS = ("auto", "cpu", "cuda", "mps", "tpu", "xla")
+TPU_DEVICE_TYPES = ("tpu", "xla")  # under TorchTPU and under torch_xla
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "fp8-mixed")
 PrecisionName = Literal[
     "32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "fp8-mixed",
@@ -45,7 +44,6 @@ _HINTS = {
 }
 _COMMAND_LINE = "FABRIC_OPTIONS"
 _MIRRORED = "FABRIC_MIRRORED_OPTIONS"
-"""The `LT_*` variables that `fabric run` has set for scripts to read. They ask nothing of a Fabric."""
 LAUNCHER_DEVICE_MASK = "FABRIC_DEVICE_MASK"
 """The variable in which `fabric run` passes its own `device_mask()` to the ranks."""
 
@@ -77,8 +75,10 @@ def choose_accelerator(value: object) -> str:
 def choose_strategy(value: object) -> str:
     """Like `choose`, and also accepts the sizes of a mesh, which it returns in their standard form."""
     text = str(value).strip().lower()
-    if text in LIGHTNINGS_STRATEGIES:
+    if text in (*STRATEGIES, *LIGHTNINGS_STRATEGIES):
         return text
+    from fabric._core.config.mesh_sizes import AXES, parse_sizes, refuse_unsupported_axis, show_sizes
+
     if "=" in text:
         return show_sizes(parse_sizes(text))
     refuse_unsupported_axis(text)
@@ -134,6 +134,13 @@ def device_count(devices: Devices) -> int:
     return devices if isinstance(devices, int) else len(devices)
 
 
+def as_list(given: Any) -> list[Any]:
+    """The items of an argument that takes none, one or a list."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def refuse_arguments(owner: str, given: Mapping[str, Any], hints: Mapping[str, str]) -> None:
     """Raise for the first keyword argument in `given`, with the hint for it if there is one."""
     for name in given:
@@ -177,31 +184,10 @@ class Config:
     def environment(self) -> dict[str, str]:
         """The variables through which `fabric run` hands its options to the script, and Lightning's for the same."""
         variables = {_COMMAND_LINE: json.dumps(asdict(self)), "LT_CLI_USED": "1"}
-        mirrored = {_variable(name): _as_text(value) for name, value in asdict(self).items() if value is not None}
+        mirrored = {variable_of(name): as_text(value) for name, value in asdict(self).items() if value is not None}
         if not mirrored:
             return variables
-        return variables | mirrored | {_MIRRORED: json.dumps(_mirrored_variables() | mirrored)}
-
-    def with_variables(self, names: Collection[str]) -> "Config":
-        """Apply Lightning's `LT_*` variables for these settings. They override the script, and the log says so."""
-        mirrored = _mirrored_variables()
-        texts = {name: os.environ.get(_variable(name)) or None for name in names}
-        texts = {name: text for name, text in texts.items() if text not in (None, mirrored.get(_variable(name)))}
-        if not texts:
-            return self
-        values: dict[str, Any] = {field.name: texts.get(field.name) for field in fields(self)}
-        if (values["num_nodes"] or "").strip().isdecimal():
-            values["num_nodes"] = int(values["num_nodes"])
-        try:
-            given = {name: value for name, value in asdict(Config.parse(**values)).items() if value is not None}
-        except ConfigError as error:
-            source = " ".join(f"{_variable(name)}={text}" for name, text in texts.items())
-            raise ConfigError(f"The environment has {source}: {error}") from None
-        for name, value in given.items():
-            if getattr(self, name) not in (None, value):
-                message = f"{_variable(name)}={_as_text(value)} overrides the script's {name}={getattr(self, name)!r}"
-                logging.getLogger("fabric").info(message)  # by name, since `log.py` imports this file
-        return replace(self, **given)
+        return variables | mirrored | {_MIRRORED: json.dumps(mirrored_variables() | mirrored)}
 
     def with_command_line(self) -> "Config":
         """Add the options of `fabric run`. A value given in both places must agree."""
@@ -210,15 +196,17 @@ class Config:
         return Config(**{name: _merge(name, getattr(self, name), getattr(given, name)) for name in names})
 
 
-def _mirrored_variables() -> dict[str, str]:
+def mirrored_variables() -> dict[str, str]:
+    """The `LT_*` variables that `fabric run` has set for scripts to read. They ask nothing of a Fabric."""
     return json.loads(os.environ.get(_MIRRORED, "{}"))
 
 
-def _variable(setting: str) -> str:
+def variable_of(setting: str) -> str:
+    """Lightning's environment variable for a setting."""
     return f"LT_{setting.upper()}"
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """A value as it is typed on a command line."""
     if isinstance(value, tuple):
         return ",".join(map(str, value)) if len(value) > 1 else f"{value[0]},"

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from fabric import _precision
 from fabric._core.config.optional import require
 from fabric._core.config.settings import PRECISIONS, PrecisionName, choose
 from fabric._core.tensors.shards import is_sharded
 from fabric._core.tensors.tree import map_tensors
-from fabric._precision import weight_dtypes
-from fabric._precision.casting import cast_tensors, explaining_dtype_errors
 from fabric.errors import ConfigError, UsageError
 
 _PRECISION_INPUT: TypeAlias = PrecisionName
@@ -126,32 +125,30 @@ class Precision:
         transformers or diffusers gets the dtypes of its `from_pretrained(dtype=...)`. Quantized weights keep theirs.
         """
         if self.precision == "fp8-mixed":
-            from fabric._precision import float8
-
-            float8.convert_linear_layers(module, self.device_type or "cpu")
+            _precision.float8.convert_linear_layers(module, self.device_type or "cpu")
         if self.mixed:
-            weight_dtypes.convert_trainable(module)
+            _precision.weight_dtypes.convert_trainable(module)
         elif self._casts:
-            weight_dtypes.convert_all(module, self.dtype, self._library_dtypes(module))
+            _precision.weight_dtypes.convert_all(module, self.dtype, self._library_dtypes(module))
         return module
 
     def _library_dtypes(self, module: nn.Module) -> dict[Tensor, torch.dtype]:
-        models = weight_dtypes.library_models(module)
+        models = _precision.weight_dtypes.library_models(module)
         if not models:
             return {}
-        from fabric._precision import library_dtypes
-
-        return library_dtypes.other_dtypes(models, self.dtype, self.tensor_init_context)
+        return _precision.library_dtypes.other_dtypes(models, self.dtype, self.tensor_init_context)
 
     def widen_before_load(self, module: nn.Module, rounded: Collection[Tensor]) -> None:
         """Of the 16-bit tensors that are about to get fp32 values, convert now those that set-up would make fp32."""
         if not rounded or not self._casts or any(map(is_sharded, rounded)):
             return
         if self.mixed:
-            weight_dtypes.widen_for_load(module, rounded)
+            _precision.weight_dtypes.widen_for_load(module, rounded)
         else:
             dtypes = self._library_dtypes(module)
-            weight_dtypes.convert_tensors(module, {tensor: dtypes[tensor] for tensor in rounded if tensor in dtypes})
+            _precision.weight_dtypes.convert_tensors(
+                module, {tensor: dtypes[tensor] for tensor in rounded if tensor in dtypes}
+            )
 
     def check_stepped(self, parameters: Iterable[Tensor]) -> None:
         """Raise if a step in mixed precision would update a 16-bit weight, as one that was frozen at set-up is."""
@@ -161,7 +158,7 @@ class Precision:
             if (
                 parameter.itemsize == 2
                 and parameter.grad is not None
-                and weight_dtypes.is_trained_in_16_bits(parameter)
+                and _precision.weight_dtypes.is_trained_in_16_bits(parameter)
             ):
                 raise UsageError(
                     f"The optimizer trains a {parameter.dtype} parameter of shape {list(parameter.shape)}, which would "
@@ -177,12 +174,13 @@ class Precision:
         """Called with `(args, kwargs)` of `forward`. A true precision casts floating-point tensors to its dtype."""
         if not self._casts_inputs:
             return data
-        return cast_tensors(lambda tensor: _cast_float(tensor, self.dtype), data)
+        return _precision.casting.cast_tensors(lambda tensor: _cast_float(tensor, self.dtype), data)
 
     def input_converter(self, module: nn.Module) -> Callable[[Any], Any]:
         """`convert_input`, or what takes its place for a module that has a model of transformers or diffusers in it."""
         is_default = self.cast_inputs is None and type(self).convert_input is Precision.convert_input
-        if is_default and self._casts_inputs and self.dtype.itemsize == 2 and weight_dtypes.library_models(module):
+        casts_to_16_bits = self._casts_inputs and self.dtype.itemsize == 2
+        if is_default and casts_to_16_bits and _precision.weight_dtypes.library_models(module):
             return self._convert_library_input
         return self.convert_input
 
@@ -193,7 +191,9 @@ class Precision:
         """
         args, kwargs = data
         others = {name: value for name, value in kwargs.items() if name not in _EXACT_ARGUMENTS}
-        args, others = cast_tensors(lambda t: _cast_float(t, self.dtype) if t.dim() > 1 else t, (args, others))
+        args, others = _precision.casting.cast_tensors(
+            lambda t: _cast_float(t, self.dtype) if t.dim() > 1 else t, (args, others)
+        )
         return args, {**kwargs, **others}
 
     def convert_output(self, data: Any) -> Any:
@@ -217,7 +217,7 @@ class Precision:
             return torch.autocast(self.device_type or "cpu", self.dtype)
         if not self._casts or torch.compiler.is_compiling():
             return nullcontext()
-        return explaining_dtype_errors(
+        return _precision.casting.explaining_dtype_errors(
             f"Under precision={self.precision!r} the weights are {self.dtype}, but the tensors that forward makes have "
             "torch's default dtype. Give them that of the weights, as in torch.zeros(..., dtype=x.dtype)."
         )
