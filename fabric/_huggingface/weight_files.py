@@ -70,7 +70,7 @@ class WeightFiles:
 
 def find(place: StoragePath, variant: str | None) -> WeightFiles | None:
     """The files that a path stands for, all of which exist. None if it can only be a folder of fabric's own."""
-    kind = place.kind()
+    kind = None if _is_web_page(place) else place.kind()
     if kind == "directory" and manifest.holds_checkpoint(place):
         return None
     if kind == "file" and variant:
@@ -87,6 +87,14 @@ def find(place: StoragePath, variant: str | None) -> WeightFiles | None:
             "in a job, every rank must be able to see it."
         )
     return WeightFiles(entry, parts)
+
+
+def _is_web_page(place: StoragePath) -> bool:
+    """A web server shows a folder as a page, which fsspec takes for a file. A safetensors file may begin with "<"."""
+    if not place.url.startswith("http") or place.kind() != "file":
+        return False
+    start = place.read(0, 64)[:64]
+    return start.lstrip().startswith(b"<") and b"\0" not in start
 
 
 def _entry_names(variant: str | None) -> list[str]:
@@ -152,7 +160,7 @@ def _read_json(file: StoragePath, cause: str) -> dict[str, Any]:
 
 
 def _open_file(file: StoragePath, weights_only: bool, verify: bool) -> Any:
-    """Parts of a file can be read from a disk, and those of a safetensors file from an object store too."""
+    """Parts of a file can be read from a disk, and those of a safetensors file from a server that sends ranges too."""
 
     def read_file(place: StoragePath) -> Any:
         if single_file.format_of(place) == "safetensors":
@@ -165,7 +173,7 @@ def _open_file(file: StoragePath, weights_only: bool, verify: bool) -> Any:
         return reading.read(place, read_file)
 
     with wrap_errors("read", file):
-        if file.local or (not file.url.startswith("http") and single_file.format_of(file) == "safetensors"):
+        if file.local or (_serves_ranges(file) and single_file.format_of(file) == "safetensors"):
             return open_in_place(file)
         with tempfile.TemporaryDirectory(prefix="fabric-") as folder:  # the copy lasts as long as it is open or mapped
             copy = StoragePath.of(folder) / "weights"
@@ -174,3 +182,8 @@ def _open_file(file: StoragePath, weights_only: bool, verify: bool) -> Any:
                 return open_in_place(copy)
             except CheckpointError as error:
                 raise type(error)(str(error).replace(str(copy), str(file))) from None
+
+
+def _serves_ranges(file: StoragePath) -> bool:
+    """A simple web server answers a request for one byte with the whole file."""
+    return not file.url.startswith("http") or len(file.read(1, 1)) == 1

@@ -182,22 +182,34 @@ class _Quiet(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class _WithRanges(_Quiet):
+    def do_GET(self):
+        file, wanted = Path(self.translate_path(self.path)), re.findall(r"\d+", self.headers.get("Range", ""))
+        if not (wanted and file.is_file()):
+            assert file.suffix != ".safetensors" or not file.exists(), "it is downloaded whole"
+            return super().do_GET()
+        data = file.read_bytes()[int(wanted[0]) : int(wanted[1]) + 1 if wanted[1:] else None]
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+
 @pytest.mark.parametrize("kind", ["safetensors", "bin"])
-@pytest.mark.parametrize("protocol", ["memory", "http"])
-def test_a_folder_at_a_url(protocol, kind, tmp_path):
+@pytest.mark.parametrize("handler", [None, _Quiet, _WithRanges])
+def test_a_folder_at_a_url(handler, kind, tmp_path):
     write_folder(tmp_path / "model", tiny_lm(1).state_dict(), kind=kind)
-    if protocol == "memory":
+    if handler is None:
         fsspec.filesystem("memory").put(str(tmp_path / "model"), url := f"memory://{tmp_path.name}", recursive=True)
         model = loaded(Fabric(accelerator="cpu"), url, early=False)
-    else:  # this server knows no ranges
+    else:
         pytest.importorskip("aiohttp")
-        (index,) = (file.name for file in (tmp_path / "model").glob("*.index.json"))
-        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Quiet, directory=tmp_path)) as server:
+        with http.server.ThreadingHTTPServer(
+            ("127.0.0.1", 0), functools.partial(handler, directory=tmp_path)
+        ) as server:
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
             try:
-                model = loaded(
-                    Fabric(accelerator="cpu"), f"http://127.0.0.1:{server.server_port}/model/{index}", early=False
-                )
+                model = loaded(Fabric(accelerator="cpu"), f"http://127.0.0.1:{server.server_port}/model", early=False)
             finally:
                 server.shutdown()
     assert_same(weights(model), tiny_lm(1).state_dict())
