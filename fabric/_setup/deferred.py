@@ -8,9 +8,10 @@ That is a tensor subclass which records what is done to it, inside the block and
 - Any other operation needs values, which are computed for it from the record (`replay`) and then dropped.
 - Code that reaches a tensor's memory, as NumPy does, gives it memory for good.
 
-Set-up takes over from there (`init`).
+Set-up takes over from there (`materialize`).
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -79,6 +80,8 @@ class Record:
     writer: Step | None = None
     is_loaded: bool = False
     """Whether its values come from a file or a state dict, and not from initialisation."""
+    writes: int = 0
+    """How often it has been written to since it was made, not counting loads."""
     replays: int = 0
     memory: UntypedStorage | None = None
     """Once it has this, operations run on it at once."""
@@ -139,6 +142,14 @@ class DeferredTensor(Tensor):
         deferred = other if isinstance(other, DeferredTensor) else holding(other)
         _DATA.__set__(self, deferred)
         self.meta_tensor, self.record = deferred.meta_tensor, deferred.record
+
+    @override
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+        """`nn.Parameter.__new__` calls this and returns the tensor itself, so a subclass would be dropped silently."""
+        caller = sys._getframe(1)
+        if caller.f_code is nn.Parameter.__new__.__code__ and (kind := caller.f_locals["cls"]) is not nn.Parameter:
+            raise _cannot_follow(f"becomes a {kind.__name__}, a subclass of nn.Parameter")
+        return super().requires_grad_(requires_grad)
 
     numpy, data_ptr, untyped_storage = map(_with_memory, ("numpy", "data_ptr", "untyped_storage"))
     apply_, map_, __dlpack__ = map(_with_memory, ("apply_", "map_", "__dlpack__"))
@@ -264,7 +275,10 @@ def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any], in_block: b
     if device == _META:
         return results
     if torch_private.makes_a_copy(operator):
-        return _record_write(aten.copy_.default, (DeferredTensor(results, Record(device)), args[0]), {})
+        copy = DeferredTensor(results, Record(device))
+        _record_write(aten.copy_.default, (copy, args[0]), {})
+        copy.record.writes = deferred[0].record.writes if deferred else 0
+        return copy
     if allocates:
         return DeferredTensor(results, Record(device))
     if not in_block or any(meta.dim() < 2 for meta in metas):
@@ -286,6 +300,7 @@ def _record_write(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         record.is_loaded = not isinstance(args[1], DeferredTensor) or args[1].record.is_loaded
     else:
         record.writer = _step(operator, args, kwargs)
+    record.writes += not record.is_loaded
     return target
 
 

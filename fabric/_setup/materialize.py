@@ -98,26 +98,60 @@ def _is_written(source: DeferredTensor) -> bool:
 def _reset_parameters(model: nn.Module, sources: Sources) -> None:
     """Record each `reset_parameters` that no constructor has run, from the innermost modules outwards.
 
-    One that was assigned to its module has not run, and neither has the user's own if it left a tensor of its module
-    unwritten. Those apply to all that is not loaded. Any other applies only to what was unwritten.
+    Such a method applies to all that is not loaded. Any other applies only to what was unwritten. It has not run if:
+
+    - it was assigned to its module;
+    - it is not torch's, and a parameter of its module is unwritten;
+    - it is not torch's, and it writes to a matrix, while all matrices in its module are still as they were made.
     """
     unwritten = {tensor for tensor, source in sources.items() if not _is_written(source)}
     unloaded = {tensor for tensor, source in sources.items() if not source.record.is_loaded}
     nothing_is_loaded = len(unloaded) == len(sources) and any(isinstance(tensor, DeferredTensor) for tensor in sources)
+    as_made = _parameters_as_made(model, sources)
     for module in _children_first(model):
         if (reset := torch_private.initializer(module)) is None:
             continue
-        is_assigned = any(reset is attribute for attribute in vars(module).values())
-        is_torchs = (getattr(reset, "__module__", None) or "").startswith("torch.")
-        if is_assigned and nothing_is_loaded:  # a vector such as `torch.ones(n)` has had memory from the start
+        has_not_run = any(reset is attribute for attribute in vars(module).values())
+        if not _is_torchs(reset):
+            has_not_run |= not unwritten.isdisjoint(module.parameters(recurse=False))
+            matrices = {parameter for parameter in module.parameters() if parameter.dim() > 1}
+            if matrices <= as_made and not has_not_run:
+                has_not_run = _would_write(module, reset, sources, matrices & unloaded)
+        if has_not_run and nothing_is_loaded:  # a vector such as `torch.ones(n)` has had memory from the start
             unloaded.update(parameter for parameter in module.parameters(recurse=False) if parameter.dim() < 2)
-        has_unwritten = not unwritten.isdisjoint(module.parameters(recurse=False))
-        wanted = unloaded if is_assigned or (has_unwritten and not is_torchs) else unwritten
+        wanted = unloaded if has_not_run else unwritten
         if wanted and not wanted.isdisjoint(named_tensors(module).values()):
-            sources |= {tensor: source for tensor, source in _record_reset(module, reset, sources) if tensor in wanted}
+            sources |= {
+                tensor: new for tensor, new in _record_reset(module, reset, sources).items() if tensor in wanted
+            }
 
 
-def _record_reset(module: nn.Module, reset: Any, sources: Sources) -> list[tuple[Tensor, DeferredTensor]]:
+def _would_write(module: nn.Module, reset: Any, sources: Sources, tensors: set[Tensor]) -> bool:
+    if not tensors:
+        return False
+    try:
+        results = _record_reset(module, reset, sources)
+    except Exception:  # it needs arguments, or is abstract, and so was not meant for set-up
+        return False
+    return any(results[tensor].record.writes > sources[tensor].record.writes for tensor in tensors)
+
+
+def _parameters_as_made(model: nn.Module, sources: Sources) -> set[Tensor]:
+    """The parameters that nothing has written to, but for the one write with which torch's layers initialise theirs."""
+    return {
+        parameter
+        for layer in model.modules()
+        for parameter in layer.parameters(recurse=False)
+        if parameter in sources and (record := sources[parameter].record).memory is None
+        if record.writes == (1 if _is_torchs(torch_private.initializer(layer)) else 0)
+    }
+
+
+def _is_torchs(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("torch.")
+
+
+def _record_reset(module: nn.Module, reset: Any, sources: Sources) -> Sources:
     """Run `reset` with a deferred copy in the place of each tensor, and return each tensor with its copy."""
     places = [
         (slots, name, tensor)
@@ -139,7 +173,7 @@ def _record_reset(module: nn.Module, reset: Any, sources: Sources) -> list[tuple
     finally:
         for slots, name, tensor in places:
             slots[name] = tensor
-    return [(tensor, new if isinstance(new, DeferredTensor) else deferred.holding(new)) for tensor, new in results]
+    return {tensor: new if isinstance(new, DeferredTensor) else deferred.holding(new) for tensor, new in results}
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

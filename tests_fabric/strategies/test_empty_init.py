@@ -104,10 +104,15 @@ class OwnKind(nn.Parameter):
         return torch.Tensor._make_subclass(cls, data)
 
 
+class NoDecay(nn.Parameter):
+    """A mark by which a script sorts its parameters into groups."""
+
+
 @pytest.mark.parametrize(
     "build",
     [
         lambda: OwnKind(torch.empty(2, 2)),
+        lambda: NoDecay(torch.randn(2, 2)),
         lambda: setattr(torch.ones(2), "data", torch.randn(2, 2)),
         lambda: nn.LazyLinear(3)(torch.ones(2)),
         lambda: torch.empty(2, 2).resize_(9),
@@ -256,6 +261,32 @@ def test_the_users_own_initializers_run_and_what_has_no_values_is_named(fabric, 
         model.partly.data[:, 0] = 1
     with pytest.raises(UsageError, match="^'never', 'partly' was built empty, and was neither initialised nor loaded"):
         fabric.setup(model)(torch.ones(6))
+
+
+class Placeholders(nn.Module):
+    """Its constructor gives everything values, and its `reset_parameters` gives others."""
+
+    def __init__(self, resets=False):
+        super().__init__()
+        self.layer, self.table = nn.Linear(4, 6), nn.Parameter(torch.zeros(3, 4))
+        self.gain = nn.Parameter(torch.zeros(6))
+        if resets:
+            self.reset_parameters()
+            self.table.data.mul_(2)
+
+    def reset_parameters(self):
+        for parameter in self.parameters():
+            nn.init.constant_(parameter, 3)
+
+
+@on_ranks(["fsdp2"])
+def test_a_reset_that_no_constructor_has_called_runs_unless_one_initialises_the_weights(fabric):
+    with fabric.init_module(empty_init=True):
+        model = nn.Sequential(copy.deepcopy(Placeholders()).bfloat16().float(), Placeholders(True), Placeholders())
+        nn.init.constant_(model[2].layer.weight, 5)
+    found = weights(fabric.setup(model))
+    assert all(values.eq(3).all() for name, values in found.items() if name.startswith("0."))
+    assert found["1.table"].eq(6).all() and found["2.layer.weight"].eq(5).all() and not found["2.table"].any()
 
 
 def test_reset_parameters_reaches_its_own_vectors_and_spares_a_part_that_has_values():
