@@ -52,7 +52,7 @@ def match(
     values = saved if rename is None else _renamed(saved, rename)
     names = _Names(module, holds_adapter)
     if not holds_adapter and not names.live.issuperset(values):
-        values = names.as_transformers_would(values)
+        values = transformers_names.converted(values, names.base, names.by_base_name)
     matched: OrderedDict[Any, Any] = OrderedDict()
     torch_private.copy_state_dict_metadata(saved, matched)
     for key, value in values.items():
@@ -122,14 +122,15 @@ class _Names:
         """The first adapter's, if it learns a prompt."""
         self._prefix = f"{getattr(self.base, 'base_model_prefix', None) or ''}.".lstrip(".")
 
-        self._by_base_name: dict[str, list[str]] = {}
+        self.by_base_name: dict[str, list[str]] = {}
+        """For each key that the model had before adapters were added, the keys that stand for it now."""
         self.of_adapters: set[str] = set()
         """The keys that adapters have added, and that have no counterpart in the base model."""
         for key in sorted(self.live):
             if (name := self._name_in_base(key)) is None:
                 self.of_adapters.add(key)
             else:
-                self._by_base_name.setdefault(name, []).append(key)
+                self.by_base_name.setdefault(name, []).append(key)
         self._by_adapter_name = _keys_of_adapter(module, adapter, self.entries) if holds_adapter and adapter else {}
         self._prefix_in_file = prefix_in_file(module)
         self._in_adapter_file = set(self._by_adapter_name.values())
@@ -156,10 +157,6 @@ class _Names:
             path, parts = path + ".".join(parts[:count]) + ".", parts[count:]
         return ".".join(kept)
 
-    def as_transformers_would(self, saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        """The saved entries, renamed and fused as the base model's `from_pretrained` would."""
-        return transformers_names.converted(saved, self.base, self._by_base_name)
-
     def _spellings(self, name: str) -> list[str]:
         return [name, self._prefix + name, name.removeprefix(self._prefix)]
 
@@ -167,19 +164,17 @@ class _Names:
         """The model's keys that get this entry of a file."""
         if name in self._by_adapter_name:
             return [self._by_adapter_name[name]]
-        if (
-            self._by_adapter_name and name.removeprefix(self._prefix_in_file) in self.live
-        ):  # a trained weight of the base
-            return [name.removeprefix(self._prefix_in_file)]
+        if self._by_adapter_name and (key := name.removeprefix(self._prefix_in_file)) in self.live:
+            return [key]  # a trained weight of the base
         for spelling in self._spellings(name):
-            if spelling in self._by_base_name:
-                return self._by_base_name[spelling]
+            if spelling in self.by_base_name:
+                return self.by_base_name[spelling]
         return []
 
     def add_copies_of_tied_weights(self, matched: dict[Any, Any]) -> None:
         """A file stores a tied head only as the embedding. Its copy in `modules_to_save` is not tied, but needs it."""
         by_tensor = {id(entry): matched[key] for key, entry in self.entries.items() if key in matched}
-        for keys in self._by_base_name.values():
+        for keys in self.by_base_name.values():
             tensors = {key: id(self.entries[key]) for key in keys if isinstance(self.entries.get(key), Tensor)}
             found = [by_tensor[tensor] for tensor in tensors.values() if tensor in by_tensor]
             for key, tensor in tensors.items():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fabric._quantization.find import quantized_weights
-from fabric._quantization.weight import UnshardedWeight
+from fabric._quantization.weight import QuantizedWeight, UnshardedWeight
 
 _SOURCE = "_fabric_float_weight"
 
@@ -37,23 +37,14 @@ def allocate_unsharded(module: nn.Module, allocate: Callable[[Tensor], Tensor]) 
             weight.write({key: allocate(part) for key, part in weight.parts().items()})
 
 
-class EmptyWeights:
+def by_parameter(module: nn.Module) -> dict[Tensor, QuantizedWeight]:
     """A model's quantized weights, by their parameters of packed values."""
+    return {weight.parameter: weight for _, weight in quantized_weights(module)}
 
-    def __init__(self, module: nn.Module) -> None:
-        self._weights = {weight.parameter: weight for _, weight in quantized_weights(module)}
 
-    def __contains__(self, parameter: Tensor) -> bool:
-        return parameter in self._weights
-
-    def shape_of(self, parameter: Tensor) -> torch.Size:
-        """The shape of the values that a parameter stands for, be it packed or not."""
-        return self._weights.get(parameter, parameter).shape
-
-    def fill(self, parameter: Tensor, values: Tensor) -> None:
-        """Quantize the full values into the weight. If that cannot be done it stays empty, and must be loaded."""
-        weight = self._weights[parameter]
-        vars(weight.layer).pop(_SOURCE, None)
-        if weight.can_quantize() and not values.isnan().any():
-            with torch.no_grad():
-                weight.write(weight.quantize(values))
+def fill(weight: QuantizedWeight, values: Tensor) -> None:
+    """Quantize the full values into the weight. If that cannot be done it stays empty, and must be loaded."""
+    vars(weight.layer).pop(_SOURCE, None)
+    if weight.can_quantize() and not values.isnan().any():
+        with torch.no_grad():
+            weight.write(weight.quantize(values))

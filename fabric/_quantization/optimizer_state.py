@@ -7,7 +7,6 @@ that overlap its own, and quantizes that as its optimizer would.
 """
 
 import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fabric._core.config.optional import is_instance
 from fabric._core.tensors import quantized, shards, tree
 from fabric._core.tensors.flat import as_bytes
 from fabric._core.tensors.torch_private import dtensor_like, unwrap_subclass, wrap_subclass
@@ -28,8 +28,7 @@ _SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
 
 def is_bitsandbytes(optimizer: Optimizer) -> bool:
     """Whether this is one of bitsandbytes' optimizers, whose state is plain tensors, each of a dtype of its own."""
-    library = sys.modules.get("bitsandbytes.optim.optimizer")
-    return library is not None and isinstance(optimizer, library.Optimizer8bit)
+    return is_instance(optimizer, "bitsandbytes.optim.optimizer", "Optimizer8bit")
 
 
 def create_bfloat16_shards(optimizer: Any) -> None:

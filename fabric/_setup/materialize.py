@@ -209,8 +209,9 @@ def materialize(
     With `offload`, shards get their memory on the CPU.
     """
     by_slot = (initial or InitialValues(module, device)).find(module)
-    packed = empty_weights.EmptyWeights(module)
-    sources = {slot: source for slot, source in by_slot.items() if packed.shape_of(parameter_in(slot)) == source.shape}
+    packed = empty_weights.by_parameter(module)
+    shapes = {slot: packed.get(parameter_in(slot), parameter_in(slot)).shape for slot in by_slot}
+    sources = {slot: source for slot, source in by_slot.items() if shapes[slot] == source.shape}
     # Quantizing a weight takes all of it, so no rank can read just its shard.
     reads, written = _agree(sources, comm, whole=[slot for slot in sources if parameter_in(slot) in packed])
     filled_by_reads = {parameter_in(slot) for slot in reads}
@@ -227,11 +228,11 @@ def materialize(
     with keep_tied(module):
         torch_private.map_module_tensors(module, allocate)
     comm.run_or_raise_all(lambda: _read_shards(reads))
-    packed = empty_weights.EmptyWeights(module)
+    packed = empty_weights.by_parameter(module)  # which are new ones now
     for slot in written:
         parameter, values = parameter_in(slot), _from_rank_zero(slot, sources[slot], device, comm)
         if parameter in packed:
-            packed.fill(parameter, values)
+            empty_weights.fill(packed[parameter], values)
         else:
             DirectRead(values)(parameter)
     complete = {parameter_in(slot) for slot in reads}
