@@ -144,7 +144,7 @@ class DeferredTensor(Tensor):
         self.meta_tensor, self.record = deferred.meta_tensor, deferred.record
 
     @override
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         """`nn.Parameter.__new__` calls this and returns the tensor itself, so a subclass would be dropped silently."""
         caller = sys._getframe(1)
         if caller.f_code is nn.Parameter.__new__.__code__ and (kind := caller.f_locals["cls"]) is not nn.Parameter:

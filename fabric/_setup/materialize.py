@@ -114,7 +114,7 @@ def _reset_parameters(model: nn.Module, sources: Sources) -> None:
         has_not_run = any(reset is attribute for attribute in vars(module).values())
         if not _is_torchs(reset):
             has_not_run |= not unwritten.isdisjoint(module.parameters(recurse=False))
-            matrices = {parameter for parameter in module.parameters() if parameter.dim() > 1}
+            matrices: set[Tensor] = {parameter for parameter in module.parameters() if parameter.dim() > 1}
             if matrices <= as_made and not has_not_run:
                 has_not_run = _would_write(module, reset, sources, matrices & unloaded)
         if has_not_run and nothing_is_loaded:  # a vector such as `torch.ones(n)` has had memory from the start
