@@ -27,7 +27,7 @@ from fabric._huggingface import transformers_names, weight_checks
 from fabric._huggingface.export_adapters import prefix_in_file
 from fabric._huggingface.plain_copy import plain_copy
 from fabric._quantization.find import weight_keys
-from fabric.errors import CheckpointError, CheckpointKeyError, ConfigError
+from fabric.errors import CheckpointKeyError, ConfigError
 
 Rename = Callable[[str], str | None]
 
@@ -38,16 +38,14 @@ class Match(NamedTuple):
     values: Mapping[Any, Any]
     omitted: set[str]
     """The model's keys that the file need not have, and those that are mismatched."""
-    mismatched: list[str]
-    """The model's keys that have another shape in the file, and are left out because the load is not strict."""
+    mismatched: dict[str, tuple[list[int], list[int]]]
+    """The model's keys that are left out for their shape, each with the file's shape and the model's."""
     has_key_of_model: bool
     base: Any
     """The model without peft's wrapper."""
 
 
-def match(
-    saved: Mapping[Any, Any], module: nn.Module, rename: Rename | None, holds_adapter: bool, strict: bool
-) -> Match:
+def match(saved: Mapping[Any, Any], module: nn.Module, rename: Rename | None, holds_adapter: bool) -> Match:
     """`holds_adapter` says that the file has an adapter's weights, and not those of its base."""
     values = saved if rename is None else _renamed(saved, rename)
     names = _Names(module, holds_adapter)
@@ -76,14 +74,9 @@ def match(
         weight_checks.check_adapters_ignore_the_base(module)
     unused = [key for key in matched if key not in names.live]
     weight_checks.check_scales_are_used(matched, names.entries, unused, module)
-    mismatched = names.of_another_shape(matched)
-    for key in mismatched:
-        if strict:
-            raise CheckpointError(
-                f"The file does not fit: {key!r} has shape {list(matched[key].shape)} there, but "
-                f"{list(names.entries[key].shape)} here. Build the same model, or for a new head pass strict=False."
-            )
-        del matched[key]
+    mismatched = {}
+    for key in names.of_another_shape(matched):
+        mismatched[key] = list(matched.pop(key).shape), list(names.entries[key].shape)
     return Match(matched, omitted.union(mismatched), mismatched, len(unused) < len(matched), names.base)
 
 

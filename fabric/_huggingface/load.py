@@ -77,7 +77,7 @@ def load_raw(
     if generation is not None:
         match.base.generation_config = generation
     missing, unexpected = ([without_wrapper_names(str(key)) for key in some] for some in keys)
-    result = LoadResult(missing, unexpected, match.mismatched)
+    result = LoadResult(missing, unexpected, list(match.mismatched))
     if any(result) and comm.rank == 0:
         logger.info(_report(place, result))
     return result
@@ -121,7 +121,13 @@ def _match(
                 f"{place} holds an adapter, and the model has none. Load the base's weights, add the adapter with "
                 "peft.get_peft_model(), and then load this folder."
             )
-    match = key_matching.match(saved, module, rename, holds_adapter, strict)
+    match = key_matching.match(saved, module, rename, holds_adapter)
+    if strict and match.mismatched:
+        key, (there, here) = next(iter(match.mismatched.items()))
+        raise CheckpointError(
+            f"{place} does not fit the model: {key!r} has shape {there} there, but {here} here. Build the same model, "
+            "or for a new head pass strict=False."
+        )
     nested = [key for key, value in saved.items() if isinstance(value, Mapping) and any(map(is_tensor, value.values()))]
     if nested and not match.has_key_of_model:
         raise CheckpointKeyError(
