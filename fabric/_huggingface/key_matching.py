@@ -27,7 +27,7 @@ from fabric._huggingface import transformers_names, weight_checks
 from fabric._huggingface.export_adapters import prefix_in_file
 from fabric._huggingface.plain_copy import plain_copy
 from fabric._quantization.find import weight_keys
-from fabric.errors import CheckpointError, CheckpointKeyError, ConfigError
+from fabric.errors import CheckpointKeyError, ConfigError
 
 Rename = Callable[[str], str | None]
 
@@ -38,21 +38,19 @@ class Match(NamedTuple):
     values: Mapping[Any, Any]
     omitted: set[str]
     """The model's keys that the file need not have, and those that are mismatched."""
-    mismatched: list[str]
-    """The model's keys that have another shape in the file, and are left out because the load is not strict."""
+    mismatched: dict[str, tuple[list[int], list[int]]]
+    """The model's keys that are left out for their shape, each with the file's shape and the model's."""
     has_key_of_model: bool
     base: Any
     """The model without peft's wrapper."""
 
 
-def match(
-    saved: Mapping[Any, Any], module: nn.Module, rename: Rename | None, holds_adapter: bool, strict: bool
-) -> Match:
+def match(saved: Mapping[Any, Any], module: nn.Module, rename: Rename | None, holds_adapter: bool) -> Match:
     """`holds_adapter` says that the file has an adapter's weights, and not those of its base."""
     values = saved if rename is None else _renamed(saved, rename)
     names = _Names(module, holds_adapter)
     if not holds_adapter and not names.live.issuperset(values):
-        values = names.as_transformers_would(values)
+        values = transformers_names.converted(values, names.base, names.by_base_name)
     matched: OrderedDict[Any, Any] = OrderedDict()
     torch_private.copy_state_dict_metadata(saved, matched)
     for key, value in values.items():
@@ -76,14 +74,9 @@ def match(
         weight_checks.check_adapters_ignore_the_base(module)
     unused = [key for key in matched if key not in names.live]
     weight_checks.check_scales_are_used(matched, names.entries, unused, module)
-    mismatched = names.of_another_shape(matched)
-    for key in mismatched:
-        if strict:
-            raise CheckpointError(
-                f"The file does not fit: {key!r} has shape {list(matched[key].shape)} there, but "
-                f"{list(names.entries[key].shape)} here. Build the same model, or for a new head pass strict=False."
-            )
-        del matched[key]
+    mismatched = {}
+    for key in names.of_another_shape(matched):
+        mismatched[key] = list(matched.pop(key).shape), list(names.entries[key].shape)
     return Match(matched, omitted.union(mismatched), mismatched, len(unused) < len(matched), names.base)
 
 
@@ -122,14 +115,15 @@ class _Names:
         """The first adapter's, if it learns a prompt."""
         self._prefix = f"{getattr(self.base, 'base_model_prefix', None) or ''}.".lstrip(".")
 
-        self._by_base_name: dict[str, list[str]] = {}
+        self.by_base_name: dict[str, list[str]] = {}
+        """For each key that the model had before adapters were added, the keys that stand for it now."""
         self.of_adapters: set[str] = set()
         """The keys that adapters have added, and that have no counterpart in the base model."""
         for key in sorted(self.live):
             if (name := self._name_in_base(key)) is None:
                 self.of_adapters.add(key)
             else:
-                self._by_base_name.setdefault(name, []).append(key)
+                self.by_base_name.setdefault(name, []).append(key)
         self._by_adapter_name = _keys_of_adapter(module, adapter, self.entries) if holds_adapter and adapter else {}
         self._prefix_in_file = prefix_in_file(module)
         self._in_adapter_file = set(self._by_adapter_name.values())
@@ -156,10 +150,6 @@ class _Names:
             path, parts = path + ".".join(parts[:count]) + ".", parts[count:]
         return ".".join(kept)
 
-    def as_transformers_would(self, saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        """The saved entries, renamed and fused as the base model's `from_pretrained` would."""
-        return transformers_names.converted(saved, self.base, self._by_base_name)
-
     def _spellings(self, name: str) -> list[str]:
         return [name, self._prefix + name, name.removeprefix(self._prefix)]
 
@@ -167,19 +157,17 @@ class _Names:
         """The model's keys that get this entry of a file."""
         if name in self._by_adapter_name:
             return [self._by_adapter_name[name]]
-        if (
-            self._by_adapter_name and name.removeprefix(self._prefix_in_file) in self.live
-        ):  # a trained weight of the base
-            return [name.removeprefix(self._prefix_in_file)]
+        if self._by_adapter_name and (key := name.removeprefix(self._prefix_in_file)) in self.live:
+            return [key]  # a trained weight of the base
         for spelling in self._spellings(name):
-            if spelling in self._by_base_name:
-                return self._by_base_name[spelling]
+            if spelling in self.by_base_name:
+                return self.by_base_name[spelling]
         return []
 
     def add_copies_of_tied_weights(self, matched: dict[Any, Any]) -> None:
         """A file stores a tied head only as the embedding. Its copy in `modules_to_save` is not tied, but needs it."""
         by_tensor = {id(entry): matched[key] for key, entry in self.entries.items() if key in matched}
-        for keys in self._by_base_name.values():
+        for keys in self.by_base_name.values():
             tensors = {key: id(self.entries[key]) for key in keys if isinstance(self.entries.get(key), Tensor)}
             found = [by_tensor[tensor] for tensor in tensors.values() if tensor in by_tensor]
             for key, tensor in tensors.items():
