@@ -36,6 +36,29 @@ def test_both_sequences_are_those_of_their_seeds():
         assert own == [draw() for _ in range(4)]
 
 
+def test_numpys_state_is_read_only_after_a_draw_and_no_number_changes():
+    draws = [np.random.rand, np.random.randn, lambda: np.random.rand(311).sum(), lambda: 0, lambda: 0]
+    choose = random.Random(0).choice
+    plan = [(choose(draws), choose(draws)) for _ in range(3000)]  # some end at each end of the Twister's 624 words
+    seeds.seed_host(1)
+    private, outside, inside = PrivateRandom(7), [], []
+    for outer, inner in plan:
+        outside.append(outer())
+        with private:
+            inside.append(inner())
+    for seed, side, drawn in ((1, 0, outside), (7, 1, inside)):
+        seeds.seed_host(seed)
+        assert drawn == [pair[side]() for pair in plan]
+
+    np.random.seed(0)
+    private = PrivateRandom(7)
+    with mock.patch.object(np.random, "get_state", wraps=np.random.get_state) as get_state:
+        for _ in range(10):
+            with private:
+                pass
+    assert get_state.call_count == 2
+
+
 def test_another_bit_generator_is_left_undisturbed():
     private, usual = PrivateRandom(7), np.random.get_bit_generator()
     np.random.set_bit_generator(np.random.PCG64(3))

@@ -25,12 +25,13 @@ class PrivateRandom:
     """
 
     def __init__(self, seed: int | None, others: Sequence[Any] = ()) -> None:
-        """Without a `seed`, each entry leaves the generators as they are until `seed` is called."""
+        """Without a `seed`, the numbers are arbitrary until `seed` is called, and no entry continues the last."""
         self._seed = seed
         self._others = others
         self._generators = (*GLOBAL_GENERATORS, *others)
         self._is_continued = seed is not None
         self._private_states: list[Any] = []
+        self._outer_numpy, self._private_numpy = _NumpyStateReader(), _NumpyStateReader()
 
     def restart(self, seed: int) -> None:
         """From now on, each entry begins at the start of this seed's sequence."""
@@ -43,7 +44,7 @@ class PrivateRandom:
     def __enter__(self) -> None:
         self._lock = _locks.get(pid := os.getpid()) or _locks.setdefault(pid, threading.RLock())
         self._lock.acquire()
-        self._outer_states = list(map(_get_state, self._generators))
+        self._outer_states = self._states(self._outer_numpy)
         if self._private_states:
             self._restore(self._private_states)
         elif self._seed is not None:
@@ -51,9 +52,12 @@ class PrivateRandom:
 
     def __exit__(self, *_: object) -> None:
         if self._is_continued:
-            self._private_states = list(map(_get_state, self._generators))
+            self._private_states = self._states(self._private_numpy)
         self._restore(self._outer_states)
         self._lock.release()
+
+    def _states(self, numpy: "_NumpyStateReader") -> list[Any]:
+        return [numpy.read() if generator is np.random else _get_state(generator) for generator in self._generators]
 
     def _restore(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
@@ -68,11 +72,33 @@ class PrivateRandom:
 def _get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    if generator is np.random:
-        state: Any = np.random.get_state(legacy=False)
-        if state["bit_generator"] == "MT19937":  # NumPy restores a list ten times as fast as an array
-            state["state"]["key"] = state["state"]["key"].tolist()
-        return state
-    return (
-        generator.getstate() if generator is random or isinstance(generator, random.Random) else generator.get_state()
-    )
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+class _NumpyStateReader:
+    """Reads NumPy's global state again and again, and knows it from its next 32 bits if nothing has drawn since.
+
+    `np.random.get_state` takes twice as long as torch's loader does for a small batch, and most code never draws.
+    """
+
+    def __init__(self) -> None:
+        self._state: Any = None
+        self._next_output: int | None = None
+        """What the generator gives first in that state. None if a change of state might not change that."""
+
+    def read(self) -> Any:
+        """The present state. This may draw a number, so the caller must set a state afterwards."""
+        bits = np.random.get_bit_generator() if hasattr(np.random, "get_bit_generator") else None  # NumPy 1.24
+        if not isinstance(bits, np.random.MT19937):
+            return np.random.get_state(legacy=False)
+        output = None if self._next_output is None else bits.random_raw()
+        if output is not None and output == self._next_output:
+            return self._state
+        self._state = np.random.get_state(legacy=False)
+        self._state["state"]["key"] = self._state["state"]["key"].tolist()  # NumPy restores a list ten times as fast
+        if output is None:
+            output = bits.random_raw()
+        else:
+            self._state["state"]["pos"] -= 1  # undoes the draw above
+        self._next_output = None if self._state["has_gauss"] else output  # a spare normal number is used without a draw
+        return self._state
