@@ -1,5 +1,5 @@
 """Set-up loaders: one global order, sharded among the ranks, with a position that can be saved.
 
-Start at `loader.py`. `passes.py` decides where each iterator begins, and a `Source` (`indexed/` or `streams/`) reads
-the batches from there. Workers, streams, custom samplers and `set_epoch` are imported only for a loader that has them.
+Start at `FabricLoader._iterate` in `loader.py`, which is one pass. `passes.py` decides where it begins, a `Source`
+(`indexed/` or `streams/`) reads its batches, and `uneven_steps.py` weights a last batch that does not divide.
 """

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler
 from typing_extensions import override
 
 from fabric._core.config.settings import whole_number
@@ -31,7 +31,7 @@ ToDevice = Callable[[Any], Callable[[], Any]]
 InStep = Callable[[Iterable[Any]], Iterator[Any]]
 
 # The source's copy of the loader has values of its own for these, so they are read from the user's loader.
-_REPLACED_ATTRIBUTES = ("batch_sampler", "generator", "worker_init_fn")
+_REPLACED_ATTRIBUTES = ("sampler", "batch_sampler", "generator", "worker_init_fn")
 
 
 class FabricLoader:
@@ -46,8 +46,6 @@ class FabricLoader:
         ```
     """
 
-    _padding: int
-    _original: DataLoader[Any]
     _source: Source
     _number: LoaderNumber
     _passes: PassTracker
@@ -68,8 +66,6 @@ class FabricLoader:
         """All loaders of a Fabric have the same `training` and `weights`. With one data rank, `weights` is None."""
         # Through `vars`, since `__setattr__` passes unknown names on to the DataLoader.
         vars(self).update(
-            _padding=0,
-            _original=source.original,
             _source=source,
             _number=number,
             _passes=PassTracker(training, number.note_use),
@@ -78,7 +74,7 @@ class FabricLoader:
             _weights=weights,
             _use=LoaderUse(),
         )
-        if source.has_set_epoch:
+        if source.epoch_link is not None:
             source.epoch_link.connect(self)
 
     @property
@@ -106,7 +102,7 @@ class FabricLoader:
             ```
         """
         self._use.padding_reads += 1
-        return self._padding
+        return self._use.padding
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position that was loaded for the same epoch is kept.
@@ -124,7 +120,7 @@ class FabricLoader:
 
     def _follow_dataset_epochs(self) -> None:
         """Adopt an epoch that the user has set on a data set."""
-        if self._source.has_set_epoch:
+        if self._source.epoch_link is not None:
             self._source.epoch_link.follow_datasets(self)
 
     def __len__(self) -> int:
@@ -135,38 +131,47 @@ class FabricLoader:
 
     def _in_step(self, in_step: InStep | None) -> Iterator[Any]:
         """A pass. Under `Fabric.in_step`, it counts as exhausted on all ranks when one runs out."""
-        return self._source.rank_random.loop(self._iterate(in_step), self)
+        # A loop often calls `iter(loader)` in `except StopIteration`. NumPy's calls would then leave that exception in
+        # the generator below, and its traceback would keep the loop's frame, and so this iterator, alive.
+        if isinstance(handled := sys.exc_info()[1], StopIteration):
+            handled.__traceback__ = None
+        return self._iterate(in_step)
 
     def _iterate(self, in_step: InStep | None) -> Iterator[Any]:
+        """One pass. Around each batch, it moves the position, forks the random numbers, and lets a Ctrl-C through."""
         self._follow_dataset_epochs()
-        passes, source, attributes = self._passes, self._source, vars(self)
+        passes, source, link = self._passes, self._source, self._source.epoch_link
         is_finalizing = sys.is_finalizing  # an iterator that is still held at exit is closed after modules are gone
         run = passes.begin()
         is_for_training = partial(passes.is_for_training, run)
         is_exhausted = False
         try:
+            source.rank_random.next_batch(run, first_of=self)
             interrupts.before_next_batch(run, is_for_training, is_first=True)
+            if link is not None:  # a side pass leaves the data sets alone if it can, since the loop is reading them
+                link.set_on_datasets(run.start.order.epoch, source.seed_for, only_if_other=run.is_side)
             with ExitStack() as stack:
                 for batch, samples, uneven in self._read(run.position, in_step, stack):
                     passes.advance(run, samples)
-                    attributes["_padding"] = 0 if uneven is None else uneven.padding
+                    self._use.padding = 0 if uneven is None else uneven.padding
                     yield batch
+                    source.rank_random.next_batch(run)
                     passes.go_on(run)
                     interrupts.before_next_batch(run, is_for_training)
-                    if source.dataset_epoch != run.position.order.epoch and not run.is_side:
-                        source.set_dataset_epoch(run.position.order.epoch)  # another pass has changed it
+                    if link is not None and not run.is_side:  # another pass may have changed their epoch
+                        link.set_on_datasets(run.start.order.epoch, source.seed_for, only_if_other=True)
             is_exhausted = True
         finally:
             if not is_finalizing():
                 interrupts.end_loop(run)
+                source.rank_random.end_loop(run)
                 passes.close(run, is_exhausted)
-                epoch = passes.position.order.epoch
-                if not is_exhausted and run.batches == 1 and epoch < run.start.epoch:
-                    source.set_dataset_epoch(epoch)  # a peek into the next epoch is undone there too
+                if link is not None and run.batches == 1 and passes.position.order.epoch < run.start.epoch:
+                    link.set_on_datasets(passes.position.order.epoch, source.seed_for)  # a peek is undone there too
 
     def _read(self, position: Position, in_step: InStep | None, stack: ExitStack) -> Iterator[Item]:
         """The rest of a pass: read, copied to the device, timed, ended with the other ranks', and weighted."""
-        weighted = self._weights and WeightedPass(self._weights, self._use, position.samples > 0, in_step is not None)
+        weighted = self._weights and WeightedPass(self._weights, self._use, in_step is not None)
         is_evaluation = weighted.is_evaluation if weighted else lambda: False
         reading, position.source_state = self._source.read(
             position.order, position.samples, position.source_state(), is_evaluation
@@ -213,21 +218,18 @@ class FabricLoader:
             rest_of_epoch = list(new_loader)
             ```
         """
-        source, state = self._source, self._checked_state(state)
-        # With another number of ranks, a loader that relies on each rank's own seed starts the new epoch with that.
-        if state["position"] or not source.per_rank or state["world_size"] == source.ranks:
-            source.seed, source.index = state["seed"], state["index"]
-        if not self._number.was_used:
-            self._number.exchange(source.index)
+        from fabric._data import restore
+
+        position = restore.restore_loader(self._checked_state(state), self._source, self._number)
         self._use.was_trained_on = True
         self._follow_dataset_epochs()
-        self._passes.load_state_dict(state)
+        self._passes.move_to(position)
 
     def _checked_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """This rank's part of a saved state. Raises if the loader cannot continue from it, and changes nothing."""
-        from fabric._data.saved_state import checked_state
+        from fabric._data import restore
 
-        return checked_state(state, self._source)
+        return restore.checked_state(state, self._source)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FabricLoader":
         """A copy has its own data and position, but belongs to the same job."""
@@ -241,19 +243,19 @@ class FabricLoader:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_source" not in vars(self):
             raise AttributeError(name)
+        original = self._source.original
         if name == "_dataloader":  # Lightning's name
-            return self._original
-        if name == "sampler":
-            return self._source.epoch_link.with_set_epoch(self._original.sampler, self)
-        if name == "batch_sampler" and type(self._original.batch_sampler) is BatchSampler:
-            self._source.epoch_link.with_set_epoch(self._original.batch_sampler.sampler, self)
-        return getattr(self._original if name in _REPLACED_ATTRIBUTES else self._source.loader, name)
+            return original
+        value = getattr(original if name in _REPLACED_ATTRIBUTES else self._source.loader, name)
+        if name == "sampler" or (name == "batch_sampler" and type(value) is BatchSampler):
+            from fabric._data.reading.set_epoch import offer_set_epoch
+
+            offer_set_epoch(value if name == "sampler" else value.sampler, self)
+        return value
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            vars(self)[name] = value
-        elif name == "epoch":
+        if name == "epoch":
             self.set_epoch(value)
         else:
             setattr(self._source.loader, name, value)

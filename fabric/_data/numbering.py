@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 
 @dataclass
-class _Kind:
+class Kind:
     """The loaders that are built alike."""
 
     first: list[int] = field(default_factory=list)
@@ -36,7 +36,7 @@ class LoaderNumber:
     index: int
     saved_index: int
     """The number that it takes if `set_epoch` starts it at a later epoch."""
-    kind: _Kind
+    kind: Kind
     was_used: bool = False
 
     def note_use(self) -> None:
@@ -48,57 +48,30 @@ class LoaderNumber:
         kind.next_index = max(kind.next_index, kind.after_used)
         kind.unused = 0
 
-    def exchange(self, index: int) -> None:
-        """Hand the number of a loader that has not been used back, for the one that a checkpoint has."""
-        if self.kind.next_index == self.index + 1 > self.kind.after_used > 0:
-            self.kind.next_index = self.index
-        self.index = self.saved_index = index
-
 
 class LoaderNumbering:
     """Hands out the numbers. Each rank has its own, since one rank may set up a loader alone."""
 
     def __init__(self) -> None:
-        self._count = 0
-        self._kinds: dict[str, _Kind] = {}
+        self.count = 0
+        self.kinds: dict[str, Kind] = {}
 
     def take(self, loader: DataLoader[Any]) -> LoaderNumber:
         """The number for a loader that is being set up."""
-        kind = self._kinds.setdefault(_describe(loader), _Kind())
+        kind = self.kinds.setdefault(_describe(loader), Kind())
         place = kind.unused
         kind.unused += 1
         if not kind.after_used and place == len(kind.first):
-            kind.first.append(self._count)
-            self._count += 1
+            kind.first.append(self.count)
+            self.count += 1
         index = kind.next_index if kind.after_used else kind.first[place]
         kind.next_index = index + 1
         return LoaderNumber(index, kind.first[place] if place < len(kind.first) else index, kind)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, for a checkpoint."""
-        kinds = {name: {"first": list(kind.first), "after_used": kind.after_used} for name, kind in self._kinds.items()}
-        return {"count": self._count, "kinds": kinds}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue the numbering of a saved run."""
-        self._count = max(self._count, state["count"])
-        for name, saved in (state["kinds"] if "kinds" in state else _kinds_of_older_state(state)).items():
-            kind = self._kinds.setdefault(name, _Kind())
-            kind.first = saved["first"] + kind.first[len(saved["first"]) :]
-            kind.after_used = saved["after_used"]
-            if kind.after_used:
-                kind.next_index, kind.unused = max(kind.after_used, kind.first[-1] + 1), 0
-
-
-def _kinds_of_older_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Older checkpoints list the loaders that were alive. The others of a kind counted on from `count`."""
-    kinds: dict[str, Any] = {}
-    for loader in state["loaders"]:
-        kind = kinds.setdefault(loader["description"], {"first": [], "after_used": 0})
-        kind["first"].append(loader["index"])
-        if loader["epoch"] or loader["description"] in state["dropped"]:
-            kind["after_used"] = state["count"]
-    return kinds
+        kinds = {name: {"first": list(kind.first), "after_used": kind.after_used} for name, kind in self.kinds.items()}
+        return {"count": self.count, "kinds": kinds}
 
 
 def _describe(loader: DataLoader[Any]) -> str:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fabric._data.indexed.dataset_check import check_same_dataset
-from fabric._data.indexed.source import IndexedSource, existing_shard_count
+from fabric._data.indexed.dataset_check import check_same_data
+from fabric._data.indexed.source import IndexedSource, has_plain_sampler
 from fabric._data.loader import FabricLoader
 from fabric._data.numbering import LoaderNumber, LoaderNumbering
 from fabric._data.reading.nested import nested_objects
 from fabric._data.reading.source import Source
 from fabric._data.training import Engine, Training
 from fabric._data.uneven_steps import BatchWeights
-from fabric.errors import ConfigError, MismatchError
+from fabric.errors import ConfigError
 from fabric.strategies import Strategy
 
 
@@ -45,7 +45,9 @@ class LoaderSetup:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Number the loaders that are set up from now on as the saved run would have."""
-        self._numbering.load_state_dict(state)
+        from fabric._data.restore import restore_numbering
+
+        restore_numbering(state, self._numbering)
         self._training.was_resumed = True
 
     def set_up(
@@ -55,32 +57,35 @@ class LoaderSetup:
         strategy = self._strategy
         number = self._numbering.take(loader)
         is_stream = isinstance(loader.dataset, IterableDataset)
-        self._check_tensor_parallel_sampler(loader)
-
         shard = split_stream if is_stream else split
         seed, index = self._agree_on_seed(_seed_of(loader, strategy.rank_random.initial_seed()), number, shard)
         arguments = (loader, strategy.data_rank, strategy.data_world_size, seed, index, shard, exact)
+        equal_shapes = strategy.root_device.type == "xla"
         source: Source
         if is_stream:
             from fabric._data.streams.source import StreamSource
 
             source = StreamSource(*arguments)
             source.compare_ranks(strategy, split)
+        elif has_plain_sampler(loader):
+            source = IndexedSource(*arguments, equal_shapes)
         else:
-            source = IndexedSource(*arguments, equal_shapes=strategy.root_device.type == "xla")
+            from fabric._data.indexed.custom_source import CustomSource, check_tensor_parallel_sampler
+
+            check_tensor_parallel_sampler(loader, strategy.data_world_size, strategy.comm.size)
+            source = CustomSource(*arguments, equal_shapes)
         source.rank_random = strategy.rank_random
         to_device = None
         if move and strategy.root_device.type != "cpu":
             to_device = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
         result = FabricLoader(source, number, to_device, self._training, self._weights, strategy.comm.timeline)
 
-        if strategy.data_world_size > 1 and not source.per_rank:
-            if isinstance(source, IndexedSource) and shard:
-                self._check_same_order(source, result.epoch)
-            if exact and strategy.shards_model:
-                self._check_equal_steps(source)
-        if strategy.comm.size > 1 and shard and not is_stream and not source.per_rank:
-            check_same_dataset(loader.dataset, strategy.comm)
+        if strategy.comm.size > 1 and shard and isinstance(source, IndexedSource) and not source.per_rank:
+            check_same_data(source.summary(result.epoch) if source.ranks > 1 else [], loader.dataset, strategy.comm)
+        if exact and strategy.shards_model and source.ranks > 1 and not source.per_rank:
+            from fabric._data.indexed.last_batch import check_equal_steps
+
+            check_equal_steps(source, strategy.name)
         return result
 
     def _agree_on_seed(self, seed: int, number: LoaderNumber, shard: bool) -> tuple[int, int]:
@@ -96,36 +101,6 @@ class LoaderSetup:
             offers = [offer for offer in offers if offer[0] == data_rank]
         _, seed, index, number.saved_index = offers[0]
         return seed, index
-
-    def _check_tensor_parallel_sampler(self, loader: DataLoader[Any]) -> None:
-        world_size = self._strategy.comm.size
-        if self._strategy.data_world_size < world_size and existing_shard_count(loader) == world_size:
-            raise ConfigError(
-                f"The loader's sampler splits the data among all {world_size} ranks, but the ranks of a "
-                "tensor-parallel group need the same batches. Give the loader a sampler of the whole data set."
-            )
-
-    def _check_same_order(self, source: IndexedSource, epoch: int) -> None:
-        comm = self._strategy.comm
-        with comm.call("setup_dataloaders"):
-            summaries = comm.all_gather_object(source.summary(epoch))
-        for rank, summary in enumerate(summaries):
-            if summary != summaries[0]:
-                raise MismatchError(
-                    "The ranks' loaders differ, so their shards would overlap.\n"
-                    f"  rank 0: {', '.join(summaries[0])}\n"
-                    f"  rank {rank}: {', '.join(summary)}\n"
-                    "Build the loader alike on every rank (seed before a random split). If each rank has data of its "
-                    "own, pass use_distributed_sampler=False."
-                )
-
-    def _check_equal_steps(self, source: Source) -> None:
-        if not isinstance(source, IndexedSource) or source.has_unequal_steps():
-            raise ConfigError(
-                f"With exact=True some ranks would end a step early here, and under {self._strategy.name} the others' "
-                "forward would wait for them. Use a larger batch, or drop exact=True and leave out the last "
-                "loader.padding rows."
-            )
 
 
 def _seed_of(loader: DataLoader[Any], global_seed: int) -> int:

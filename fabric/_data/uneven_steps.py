@@ -18,12 +18,8 @@ from functools import partial
 import torch
 
 from fabric._comm.communicator import Communicator
-from fabric._data.reading.source import Item, UnevenStep
+from fabric._data.reading.source import Item, Shares, UnevenStep
 from fabric._data.training import Training
-from fabric.errors import UsageError
-
-Shares = tuple[float, ...] | None
-"""Each rank's number of real samples over the ranks' mean number. None if all are 1."""
 
 
 @dataclass
@@ -32,6 +28,8 @@ class LoaderUse:
 
     was_trained_on: bool = False
     """Also assumed of a loader that has been loaded from a checkpoint."""
+    padding: int = 0
+    """That of the batch that was yielded last."""
     padding_reads: int = 0
 
 
@@ -77,7 +75,9 @@ class BatchWeights:
                 in_hand |= run.in_hand
         batch_share = self.comm.batch_share
         if len(in_hand) > 1:
-            batch_share.check_backward = partial(_refuse_backward, in_hand)
+            from fabric._data.uneven_refusals import check_backward
+
+            batch_share.check_backward = partial(check_backward, in_hand)
             batch_share.set(1.0)
         else:
             shares = next(iter(in_hand), None)
@@ -88,8 +88,8 @@ class BatchWeights:
 class WeightedPass:
     """One pass over a loader, in a job of several data ranks."""
 
-    def __init__(self, weights: BatchWeights, use: LoaderUse, resumes: bool, in_step: bool) -> None:
-        """`resumes` is True for a pass that continues from a saved position, and `in_step` under `Fabric.in_step`."""
+    def __init__(self, weights: BatchWeights, use: LoaderUse, in_step: bool) -> None:
+        """`in_step` is True under `Fabric.in_step`."""
         self.use = use
         self.is_open = True
         self.in_hand: set[Shares] = set()
@@ -99,7 +99,6 @@ class WeightedPass:
         self._needs_all_ranks = in_step or weights.forward_communicates
         self._expects_training = torch.is_grad_enabled() and (use.was_trained_on or weights.expects_training())
         self._was_trained_on = False
-        self._resumes = resumes
         self._had_gradients = False
         """True once it has yielded a batch with gradients enabled."""
         self._batches = 0
@@ -141,7 +140,9 @@ class WeightedPass:
                 self._record_batch(step)
                 yield item
                 if step is not None and has_repeats and is_guess and not (self.is_trained_on() or self._read_padding()):
-                    raise _repeats_would_count(step)
+                    from fabric._data.uneven_refusals import repeats_would_count
+
+                    raise repeats_would_count(step)
             keeps_share = self._may_train_after_end()
         finally:
             self.is_open = False
@@ -157,10 +158,12 @@ class WeightedPass:
         if not self.is_evaluation() or self._read_padding():
             return True
         if not self._batches:  # `follow` then checks what the loop did with them
-            return self._needs_all_ranks or self._resumes
+            return self._needs_all_ranks
         is_training_iterator = self._had_gradients and self.is_trained_on()  # its ranks would stay a step apart
         if self._needs_all_ranks or is_training_iterator or self._calls != self._weights.comm.watchdog.call_numbers():
-            raise _repeats_would_count(step)
+            from fabric._data.uneven_refusals import repeats_would_count
+
+            raise repeats_would_count(step)
         return False
 
     def _record_batch(self, step: UnevenStep | None) -> None:
@@ -180,7 +183,7 @@ class WeightedPass:
             return
         self._had_gradients = True
         if len(self.in_hand) < 2 or (step is not None and step.has_repeats):  # two are enough for a refusal
-            self.in_hand.add(_shares(step))
+            self.in_hand.add(None if step is None else step.shares)
         self._weights.add_batch(self)
 
     def _may_train_after_end(self) -> bool:
@@ -195,33 +198,3 @@ class WeightedPass:
                 self._backwards = self._engine.backwards
             self._weights.add_batch(self)
         return True
-
-
-def _shares(step: UnevenStep | None) -> Shares:
-    if step is None or not step.sizes:
-        return None
-    total = sum(step.sizes)
-    return tuple(size * len(step.sizes) / total for size in step.sizes)
-
-
-def _refuse_backward(in_hand: set[Shares], is_weighted: bool) -> None:
-    has_repeats = any(shares is not None and 0 in shares for shares in in_hand)
-    if is_weighted and not has_repeats:
-        return
-    weights = "" if has_repeats else "pass weight=len(batch) to fabric.backward, "
-    raise UsageError(
-        "The loop holds several batches, and one of them is divided unequally among the ranks, so this backward pass "
-        "cannot be weighted: fabric does not know which batch it is for. Train on each batch before you take another, "
-        f"{weights}or give the loaders drop_last=True. With exact=False at set-up, all ranks count alike, repeats "
-        "included. A loop that only reads a loader belongs under torch.no_grad()."
-    )
-
-
-def _repeats_would_count(step: UnevenStep) -> UsageError:
-    return UsageError(
-        f"The loader's last step has samples for only {len(step.sizes) - step.sizes.count(0)} of {len(step.sizes)} "
-        "ranks. The others get a repeat, to stay in step with them, and this loop would count it twice. Drop it in "
-        "every step with rows[: len(rows) - loader.padding]. Or, if nothing in the loop needs all ranks, set the "
-        "loader up with exact=True and gather after the loop. If the batch size is above 1, torch.no_grad() around "
-        "the whole loop may be enough."
-    )

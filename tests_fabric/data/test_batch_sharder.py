@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from fabric._data.indexed.batch_sharder import BatchSharder
 from fabric._data.indexed.custom_batches import CustomBatchSharder
-from fabric._data.indexed.equal_shapes import EqualShapesSharder
+from fabric._data.indexed.source import sharder_class
 from tests_fabric.helpers.loading import flat, joined
 
 CUTS = {
@@ -20,7 +19,7 @@ CUTS = {
 
 def sharders(ranks, cut, strided=False):
     options, _ = CUTS[cut]
-    kind = EqualShapesSharder if "equal_shapes" in options else BatchSharder
+    kind = sharder_class(options.get("exact"), "equal_shapes" in options)
     return [kind(rank, ranks, options.get("exact"), strided) for rank in range(ranks)]
 
 

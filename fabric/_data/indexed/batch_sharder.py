@@ -7,6 +7,7 @@ with another number of ranks or batch size it still gives each remaining sample 
 Only the end of an order needs care. By default, the last global batch is cut into unequal shards. If it has fewer
 samples than there are ranks, an evaluation moves samples into it from the step before. Training keeps the global
 batches of one process, so there a rank with no sample gets a repeat, which counts for nothing (`uneven_steps.py`).
+`last_batch.py` has the other ways to end an order.
 """
 
 import itertools
@@ -69,14 +70,11 @@ class BatchSharder:
 
     def _moves_samples(self, is_evaluation: Callable[[], bool]) -> bool:
         """Whether a last step with too few samples takes some from the step before it."""
-        return is_evaluation() if self.exact is None else self.exact
+        return is_evaluation()
 
     def _last_samples(self, rows: list[Any], head: list[Any], position: int, size: int) -> Iterator[RankBatch]:
         """This rank's part of a global batch that is not full."""
-        if self.exact is False:
-            yield self._padded(rows, head, position + len(rows))
-        else:
-            yield from self._own_batch(self._shards(rows), head[:1], position + len(rows))
+        yield from self._own_batch(self._shards(rows), head[:1], position + len(rows))
 
     def _shards(self, rows: list[Any]) -> list[list[Any]]:
         """Each rank's part of a global batch of any size. The first ranks get one more if it does not divide."""
@@ -96,18 +94,7 @@ class BatchSharder:
         elif not self.exact:
             yield repeats, position, UnevenStep(sizes, len(repeats), has_repeats=True)
 
-    def _padded(self, rows: list[Any], head: list[Any], position: int) -> RankBatch:
-        """This rank's part of a global batch that is filled with the fewest repeats that make it divide."""
-        repeats = list(itertools.islice(itertools.cycle(head), -len(rows) % self.ranks))
-        padding = sum(self._shards([False] * len(rows) + [True] * len(repeats))[self.rank])
-        return self._shards(rows + repeats)[self.rank], position, UnevenStep((), padding)
-
     def sample_steps(self, samples: int, size: int, drop_last: bool) -> int:
         """How many batches the method `samples` yields on this rank, for an order of that many samples."""
         full_steps, remainder = divmod(samples, size * self.ranks)
-        if drop_last or remainder == 0:
-            return full_steps
-        can_move_samples = size > 1 and full_steps > 0
-        if self.exact and remainder <= self.rank and not can_move_samples:
-            return full_steps  # nothing is left for this rank in the last step
-        return full_steps + 1
+        return full_steps if drop_last or remainder == 0 else full_steps + 1

@@ -19,16 +19,17 @@ _FEW_ROWS = 16
 _SEQUENCES = (list, tuple, range, np.ndarray, Tensor)
 
 
-def check_same_dataset(dataset: Any, comm: Communicator) -> None:
-    """Raise if the ranks have split or shuffled the data in different ways. All ranks call this."""
+def check_same_data(order: list[str], dataset: Any, comm: Communicator) -> None:
+    """Raise if the ranks have different summaries of their `order`, or different data sets. All ranks call this."""
     parts = [dataset] if isinstance(dataset, _SEQUENCES) else nested_objects(dataset)
     tables = [table for table in map(_Table, parts) if table.columns]
     with comm.call("setup_dataloaders"):
-        digests = set(comm.all_gather_object(digest([table.rows(_FEW_ROWS) for table in tables])))
-        if len(digests) > 1 or None in digests:
-            from fabric._data.indexed.dataset_mismatch import refuse_other_samples
+        everyone = comm.all_gather_object((order, digest([table.rows(_FEW_ROWS) for table in tables])))
+        if any(theirs != everyone[0] or theirs[1] is None for theirs in everyone):
+            from fabric._data.indexed import dataset_mismatch
 
-            refuse_other_samples(tables, _FEW_ROWS, comm)
+            dataset_mismatch.refuse_other_order([theirs for theirs, _ in everyone])
+            dataset_mismatch.refuse_other_samples(tables, _FEW_ROWS, comm)
 
 
 class _Table:

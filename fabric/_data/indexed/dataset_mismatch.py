@@ -1,4 +1,4 @@
-"""Telling a fault from a harmless difference, once the ranks have found that their data sets hold different things."""
+"""Telling a fault from a harmless difference, once the ranks have found that their orders or data sets differ."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,19 @@ class _Table(Protocol):
     is_arrow: bool
 
     def rows(self, count: int) -> list[Any]: ...
+
+
+def refuse_other_order(summaries: list[list[str]]) -> None:
+    """Raise unless all ranks have the same summary of their order."""
+    for rank, summary in enumerate(summaries):
+        if summary != summaries[0]:
+            raise MismatchError(
+                "The ranks' loaders differ, so their shards would overlap.\n"
+                f"  rank 0: {', '.join(summaries[0])}\n"
+                f"  rank {rank}: {', '.join(summary)}\n"
+                "Build the loader alike on every rank (seed before a random split). If each rank has data of its "
+                "own, pass use_distributed_sampler=False."
+            )
 
 
 def refuse_other_samples(tables: Sequence[_Table], rows: int, comm: Communicator) -> None:

@@ -8,7 +8,6 @@ chunks. This file runs torch's own samplers, and `custom_samplers.py` all others
 import copy
 import itertools
 from collections.abc import Generator
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ CHUNK_SIZE = 4096
 TORCH_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def chunks_of_torch_sampler(sampler: Any, seed: int, epoch: int) -> Chunks:
+def chunks_of_torch_sampler(sampler: Any, seed: int) -> Chunks:
     """These samplers draw only from their `generator`, so a copy with a new one needs no private global state."""
     sampler = copy.copy(sampler)
     sampler.generator = torch.Generator().manual_seed(seed)
@@ -38,9 +37,3 @@ def chunks_of_torch_sampler(sampler: Any, seed: int, epoch: int) -> Chunks:
         yield chunk
         if len(chunk) < CHUNK_SIZE:
             return
-
-
-def fingerprint(first_chunk: list[Any], batched: bool) -> list[int]:
-    """The first indices of an order, by which a different order can be recognized."""
-    samples = itertools.chain.from_iterable(first_chunk) if batched else first_chunk
-    return [int(index) for index in itertools.islice(samples, 16) if isinstance(index, Integral)]

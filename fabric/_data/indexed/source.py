@@ -7,31 +7,28 @@ indices. Workers ask for indices ahead of time, so the position of each batch wa
 The position counts samples of the global order. Resuming skips their indices, and reads none of them.
 """
 
-import copy
-import dataclasses
 import itertools
-import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils import data
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 from typing_extensions import override
 
 from fabric._core.process.seeds import derive
-from fabric._core.tensors import torch_private
 from fabric._data.indexed.batch_sharder import BatchSharder, RankBatch
-from fabric._data.indexed.order import TORCH_SAMPLERS, Chunks, chunks_of_torch_sampler, fingerprint
+from fabric._data.indexed.order import TORCH_SAMPLERS, Chunks, chunks_of_torch_sampler
 from fabric._data.reading import fetching
-from fabric._data.reading.nested import has_set_epoch, nested_objects
+from fabric._data.reading.nested import nested_objects, sized_len
 from fabric._data.reading.position import Order
 from fabric._data.reading.source import Item, Reading, Source
-from fabric.errors import CheckpointError, ConfigError, UsageError
+from fabric.errors import ConfigError, UsageError
 
 
 def existing_shard_count(loader: DataLoader[Any]) -> int | None:
@@ -43,11 +40,11 @@ def existing_shard_count(loader: DataLoader[Any]) -> int | None:
     return None
 
 
-def _is_torch_distributed_sampler(sampler: Any, rank: int, ranks: int) -> bool:
-    """Whether this is torch's `DistributedSampler` for this very rank, or a subclass that iterates as it does."""
-    if not isinstance(sampler, Sampler) or type(sampler).__iter__ is not DistributedSampler.__iter__:
-        return False
-    return (getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)) == (rank, ranks)
+def has_plain_sampler(loader: DataLoader[Any]) -> bool:
+    """Whether one of torch's own samplers makes the order, of all the data, and torch's batching cuts it."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    return type(inner) in TORCH_SAMPLERS and existing_shard_count(loader) is None
 
 
 class _RankSampler:
@@ -72,7 +69,7 @@ class _RankSampler:
 
 
 class IndexedSource(Source):
-    """The source for a map-style data set."""
+    """The source for a map-style data set with a plain sampler. `custom_source.py` extends it to all others."""
 
     def __init__(
         self,
@@ -90,118 +87,64 @@ class IndexedSource(Source):
         if loader.num_workers and not loader.in_order:
             raise ConfigError("With in_order=False, batches come in an order that cannot be resumed. Remove it.")
         attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        outermost = getattr(loader, attribute)
+        self._outermost = outermost = getattr(loader, attribute)
         # With batch_size=None a BatchSampler may be given as the sampler, for a data set that takes lists of indices.
         self._is_batched = attribute == "batch_sampler" or isinstance(outermost, BatchSampler)
-        # torch's batching is redone here, with the global batch size. Any other batch sampler's batches are kept.
-        is_torch_batching = isinstance(outermost, BatchSampler) and (
-            bool(loader.batch_size) or type(outermost).__iter__ is BatchSampler.__iter__
-        )
-        self._has_custom_batches = self._is_batched and not is_torch_batching
-        self._outermost = outermost
-        self._sampler: Any = outermost.sampler if is_torch_batching else outermost
-        self._run_sampler = chunks_of_torch_sampler
-        if type(self._sampler) not in TORCH_SAMPLERS or has_set_epoch(outermost):
-            from fabric._data.indexed.custom_samplers import SamplerRunner
-
-            self._run_sampler = SamplerRunner(outermost).chunks
-
-        # DistributedSampler takes every N-th index. The sharder does that instead, since it can count the repeats.
-        strided = _is_torch_distributed_sampler(self._sampler, rank, ranks)
-        is_split_by_user = not strided and existing_shard_count(loader) is not None
-        if exact and is_split_by_user and ranks > 1:
-            raise ConfigError(
-                f"exact=True cannot remove the repeats of {type(self._sampler).__name__}, which splits the data "
-                "itself. Give the loader a sampler of the whole data set."
-            )
-        self.per_rank = not strided and (is_split_by_user or not split)
-        sharder = _sharder(self._has_custom_batches, equal_shapes and exact is None)
-        self._sharder = sharder(0, 1) if self.per_rank else sharder(rank, ranks, exact, strided)
-
+        self._read_sampler(split, exact, equal_shapes and exact is None)
         self._rank_sampler = _RankSampler(self, outermost)
         vars(self.loader)[attribute] = self._rank_sampler  # DataLoader refuses a plain assignment
         self.can_read_ahead = loader.num_workers > 0
-        self._last_epoch = 0
-        self._pass_using_workers: object = None
+
+    def _read_sampler(self, split: bool, exact: bool | None, equal_shapes: bool) -> None:
+        """Find the sampler of single indices, and choose how its order is divided among the ranks."""
+        self._sampler: Any = self._outermost.sampler if self._is_batched else self._outermost
+        self.per_rank = not split
+        self.sharder = sharder_class(exact, equal_shapes)(self.rank, self.ranks, exact) if split else BatchSharder(0, 1)
 
     def _batch_size_and_drop_last(self) -> tuple[int, bool]:
         if not self._is_batched:
             return 1, False
         return self._outermost.batch_size, self._outermost.drop_last
 
-    def _global_sampler(self) -> Any:
-        """The sampler of the global order. For a `DistributedSampler`, that is a copy for a single rank."""
-        if not self._sharder.strided:
-            return self._sampler
-        sampler = copy.copy(self._sampler)
-        sampler.rank = 0
-        sampler.num_replicas = 1
-        sampler.num_samples = sampler.total_size = min(len(sampler.dataset), sampler.total_size)
-        return sampler
-
     def _chunks(self, order: Order) -> Chunks:
-        sampler = self._global_sampler()
-        if order.variant and self._sharder.strided:
-            sampler.seed = derive(sampler.seed, order.variant)  # it shuffles by this and the epoch alone
-        return self._run_sampler(sampler, self.seed_for("order", *order.seed_parts), order.epoch)
+        return chunks_of_torch_sampler(self._sampler, self.seed_for("order", *order.seed_parts))
+
+    def _fingerprint(self, items: Iterable[Any]) -> list[int]:
+        """The first indices of an order, by which a different order can be recognized."""
+        return [int(index) for index in itertools.islice(items, 16) if isinstance(index, Integral)]
 
     def summary(self, epoch: int) -> list[str]:
         """What must be the same on all ranks for their shards to fit together."""
-        sampler = self._global_sampler()
-        length = len(sampler) if isinstance(sampler, Sized) else "an unknown number of"
-        lines = [f"the sampler has {length} items"]
-        if not self._has_custom_batches:
-            lines.append(f"batch_size={self._batch_size_and_drop_last()[0]}")
-        if not isinstance(sampler, RandomSampler | SequentialSampler):
-            self._last_epoch = epoch
-            first_chunk = next(self._chunks(Order(epoch)))
-            lines.append(f"the order begins {fingerprint(first_chunk, self._has_custom_batches)}")
+        lines = [f"the sampler has {self.length()} items", f"batch_size={self._batch_size_and_drop_last()[0]}"]
+        if not isinstance(self._sampler, RandomSampler | SequentialSampler):
+            lines.append(f"the order begins {self._fingerprint(next(self._chunks(Order(epoch))))}")
         return lines
 
-    def has_unequal_steps(self) -> bool:
-        """Whether some ranks have one step less than others."""
-        if not self._sharder.exact or not isinstance(self._sampler, Sized):
-            return False
-        first_rank, last_rank = (dataclasses.replace(self._sharder, rank=rank) for rank in (0, self.ranks - 1))
-        return self._steps(first_rank) != self._steps(last_rank)
+    def length(self) -> int | None:
+        """The number of items in the global order, if it is known."""
+        return sized_len(self._sampler)
 
     @override
     def __len__(self) -> int:
-        return self._steps(self._sharder)
-
-    def _steps(self, sharder: Any) -> int:
-        length = len(self._global_sampler())
-        if not self._has_custom_batches:
-            return sharder.sample_steps(length, *self._batch_size_and_drop_last())
-        if sharder.exact and length % sharder.ranks:  # whether the last batches can be split depends on their sizes
-            batches = itertools.chain.from_iterable(self._chunks(Order(self._last_epoch)))
-            return sum(1 for _ in sharder.batches(batches, [], 0, lambda: True))
-        return math.ceil(length / sharder.ranks)
+        return self.sharder.sample_steps(len(self._sampler), *self._batch_size_and_drop_last())
 
     @override
     def read(self, order: Order, position: int, saved: dict[str, Any], is_evaluation: Callable[[], bool]) -> Reading:
-        self._prepare_datasets(order)
-        self._last_epoch = order.epoch
         chunks = self._chunks(order)
         first_chunk = next(chunks)
-        state = {"begins": fingerprint(first_chunk, self._has_custom_batches), "shared_order": not self.per_rank}
-        items: Iterator[Any] = itertools.chain(first_chunk, itertools.chain.from_iterable(chunks))
-        if position and saved["begins"] != state["begins"]:
-            chunks.close()
-            raise CheckpointError(
-                f"The loader cannot resume within epoch {order.epoch}: its order began {saved['begins']}, and now "
-                f"begins {state['begins']}. Either the data has changed, or the sampler keeps state between epochs and "
-                f"needs a set_epoch method. To skip the rest of this epoch, call loader.set_epoch({order.epoch + 1})."
-            )
+        state: dict[str, Any] = {"begins": self._fingerprint(first_chunk), "shared_order": not self.per_rank}
+        if position:
+            from fabric._data.restore import check_same_order
 
-        head = first_chunk[: self.ranks]
-        if self._has_custom_batches:
-            rank_batches = self._sharder.batches(items, head, position, is_evaluation)
-        else:
-            rank_batches = self._sharder.samples(
-                items, head, position, *self._batch_size_and_drop_last(), is_evaluation
-            )
+            check_same_order(saved["begins"], state["begins"], order.epoch)
+        items = itertools.chain(first_chunk, itertools.chain.from_iterable(chunks))
+        rank_batches = self._cut(items, first_chunk[: self.ranks], position, is_evaluation)
         return self._fetch(rank_batches, chunks, order, position), state.copy
+
+    def _cut(
+        self, items: Iterator[Any], head: list[Any], position: int, is_evaluation: Callable[[], bool]
+    ) -> Iterator[RankBatch]:
+        return self.sharder.samples(items, head, position, *self._batch_size_and_drop_last(), is_evaluation)
 
     def _fetch(
         self, rank_batches: Iterator[RankBatch], chunks: Chunks, order: Order, start: int
@@ -209,16 +152,13 @@ class IndexedSource(Source):
         """Run the user's loader on this rank's indices."""
         requested: deque[RankBatch] = deque()
         recorded = _recorded(rank_batches, requested)
-        if self._pass_using_workers is not None:
-            torch_private.forget_persistent_workers(self.loader)  # or torch would take them from the other pass
-        this_pass = self._pass_using_workers = object()
         self.loader.generator.manual_seed(self.seed_for("workers", *order.seed_parts, self.rank))
         position = start
         try:
             for batch in self._iterate(recorded, order):
                 if requested:
                     _, position, uneven = requested.popleft()
-                elif self._sharder.ranks == 1 and start == 0:  # a subclass that ignores its sampler can still run
+                elif self.sharder.ranks == 1 and start == 0:  # a subclass that ignores its sampler can still run
                     position, uneven = position + 1, None
                 else:
                     raise UsageError(
@@ -229,8 +169,6 @@ class IndexedSource(Source):
         finally:
             recorded.close()
             chunks.close()
-            if self._pass_using_workers is this_pass:
-                self._pass_using_workers = None
 
     def _iterate(self, rank_batches: Iterator[RankBatch], order: Order) -> Iterator[Any]:
         """The loader's batches for these indices. Each batch has a seed for its augmentations, where it needs one."""
@@ -243,11 +181,8 @@ class IndexedSource(Source):
         if self.loader.num_workers:
             from fabric._data.reading import workers
 
-            epoch_and_seed = None
-            if self.has_set_epoch and self.loader.persistent_workers:
-                epoch_and_seed = (order.epoch, self.seed_for("data", order.epoch))
-            self._rank_sampler.indices = workers.with_seeds(seeded, is_batched, epoch_and_seed, self.ranks > 1)
-            return workers.iterate(self.loader)
+            self._rank_sampler.indices = workers.with_seeds(seeded, is_batched, self, order.epoch)
+            return workers.iterate_alone(self.loader)
         if self.rank_random.is_needed and _may_draw(self.loader):
             from fabric._data.reading.augmentation import Augmentations
 
@@ -258,17 +193,13 @@ class IndexedSource(Source):
         return fetching.iterate(self.loader)
 
 
-def _sharder(has_custom_batches: bool, equal_shapes: bool) -> Callable[..., Any]:
-    """The kind of `BatchSharder` that a loader needs."""
-    if has_custom_batches:
-        from fabric._data.indexed.custom_batches import CustomBatchSharder
+def sharder_class(exact: bool | None, equal_shapes: bool) -> type[BatchSharder]:
+    """The kind of sharder that cuts the end of an order as these options ask."""
+    if exact is None and not equal_shapes:
+        return BatchSharder
+    from fabric._data.indexed.last_batch import EqualShapesSharder, ExactSharder, PaddingSharder
 
-        return partial(CustomBatchSharder, equal_shapes=equal_shapes)
-    if equal_shapes:
-        from fabric._data.indexed.equal_shapes import EqualShapesSharder
-
-        return EqualShapesSharder
-    return BatchSharder
+    return EqualShapesSharder if exact is None else ExactSharder if exact else PaddingSharder
 
 
 def _recorded(rank_batches: Iterator[RankBatch], requested: deque[RankBatch]) -> Generator[RankBatch, None, None]:

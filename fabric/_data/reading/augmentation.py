@@ -5,6 +5,7 @@ Python's and NumPy's still agree between ranks, whatever the data set has drawn.
 """
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from fabric._core.process.private_random import GENERATORS, PrivateRandom
+from fabric._core.process.seeds import GLOBAL_NAMES
 from fabric._data.reading.nested import nested_objects
 from fabric._parallel.randomness.rank_random import RankRandom
 
@@ -30,12 +32,19 @@ class Augmentations:
     def around(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The loader's batches, read without a trace in the generators."""
         while True:
-            self._is_reading = self._rank_random.separates_augmentations(holds_generators=bool(self._held))
+            self._is_reading = self._needs_own_numbers()
             with self._private if self._is_reading else nullcontext():
                 batch = next(batches, _END)
             if batch is _END:
                 return
             yield batch
+
+    def _needs_own_numbers(self) -> bool:
+        """False if the ranks' generators differ already, or if another thread may be drawing from them."""
+        rank_random = self._rank_random
+        is_left_alone = not self._held and len(rank_random.left_alone()) == len(GLOBAL_NAMES)
+        is_other_thread = threading.get_ident() != rank_random.thread
+        return not (is_left_alone or is_other_thread or rank_random.generators.accelerator.ranks_are_threads)
 
     def with_seeds(self, seeded: Iterator[tuple[Any, int]]) -> Iterator[Any]:
         """What the loader gets from its sampler. The generators are seeded as it takes each batch's indices."""

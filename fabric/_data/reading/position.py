@@ -36,12 +36,6 @@ class Position:
         """The beginning of an epoch."""
         return Position(epoch, Order(epoch))
 
-    @staticmethod
-    def from_state_dict(state: dict[str, Any]) -> "Position":
-        """The reverse of `state_dict`. An older checkpoint may name an `order` that is not its epoch's own."""
-        order = Order(*state.get("order", [state["epoch"]]))
-        return Position(state["epoch"], order, state["position"], dict(state).copy)
-
     def state_dict(self) -> dict[str, Any]:
         """Plain values."""
         state = {**(self.source_state() if self.samples else {}), "epoch": self.epoch, "position": self.samples}

@@ -6,7 +6,7 @@ data set gets no hook, since it is copied and hashed, so its `epoch` attribute i
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +28,7 @@ class EpochLink:
         self.datasets = [part for part in nested_objects(loader.dataset) if has_set_epoch(part)]
         samplers = filter(has_set_epoch, nested_objects(loader.batch_sampler, loader.sampler))
         self._samplers = [sampler for sampler in samplers if not any(sampler is part for part in self.datasets)]
+        self._given_epoch: int | None = None
 
     def connect(self, loader: Any) -> None:
         """Start a set-up loader at the epoch that these have, and tell it of the user's later calls on a sampler."""
@@ -44,23 +45,23 @@ class EpochLink:
                 _KNOWN_EPOCHS[dataset] = epoch
                 loader.set_epoch(epoch)
 
-    def set_on_datasets(self, epoch: int, seed: int) -> None:
-        """Call `set_epoch` on the data sets."""
-        if self.datasets:
-            call_set_epoch_seeded(self.datasets, epoch, seed)
+    def set_on_datasets(self, epoch: int, seed_for: Callable[..., int], only_if_other: bool = False) -> None:
+        """Call `set_epoch` on the data sets. With `only_if_other`, not if the last call gave them the same epoch."""
+        if self.datasets and not (only_if_other and epoch == self._given_epoch):
+            self._given_epoch = epoch
+            call_set_epoch_seeded(self.datasets, epoch, seed_for("data", epoch))
 
-    @staticmethod
-    def with_set_epoch(sampler: Any, loader: Any) -> Any:
-        """`loader.sampler`. It is given a `set_epoch`, which programs for a `DistributedSampler` call.
 
-        But a list takes no attributes, and a tensor or a sampler with a `state_dict` might put them in a checkpoint.
-        """
-        if hasattr(sampler, "__dict__") and not isinstance(sampler, Tensor):
-            if not hasattr(sampler, "set_epoch") and not hasattr(sampler, "state_dict"):
-                _SetEpochHook.install(sampler)
-            if isinstance(hook := vars(sampler).get("set_epoch"), _SetEpochHook):
-                hook.loaders.add(loader)
-        return sampler
+def offer_set_epoch(sampler: Any, loader: Any) -> None:
+    """Give `loader.sampler` a `set_epoch`, which programs that were written for a `DistributedSampler` call.
+
+    But a list takes no attributes, and a tensor or a sampler with a `state_dict` might put them in a checkpoint.
+    """
+    if hasattr(sampler, "__dict__") and not isinstance(sampler, Tensor):
+        if not hasattr(sampler, "set_epoch") and not hasattr(sampler, "state_dict"):
+            _SetEpochHook.install(sampler)
+        if isinstance(hook := vars(sampler).get("set_epoch"), _SetEpochHook):
+            hook.loaders.add(loader)
 
 
 def call_set_epoch(parts: Iterable[Any], epoch: int) -> None:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,6 +17,10 @@ if TYPE_CHECKING:
     from fabric._data.reading.set_epoch import EpochLink
 
 
+Shares = tuple[float, ...] | None
+"""Each rank's number of real samples over the ranks' mean number. None if all are 1."""
+
+
 class UnevenStep(NamedTuple):
     """Describes a step in which the ranks do not all have the same number of real samples."""
 
@@ -27,6 +30,11 @@ class UnevenStep(NamedTuple):
     """How many of the last rows of this rank's batch are repeats."""
     has_repeats: bool = False
     """True on all ranks if those of size 0 have a batch of repeats, which must not count."""
+
+    @property
+    def shares(self) -> Shares:
+        """What each rank's gradients are multiplied by."""
+        return tuple(size * len(self.sizes) / sum(self.sizes) for size in self.sizes) or None
 
 
 Item = tuple[Any, int, UnevenStep | None]
@@ -62,33 +70,16 @@ class Source(ABC):
         # With a generator of its own, starting a pass draws nothing from the loop's random state.
         self.loader = copy_loader(loader, generator=torch.Generator())
         self.original = loader
-        self.has_set_epoch = any(
-            map(has_set_epoch, nested_objects(loader.batch_sampler, loader.sampler, loader.dataset))
-        )
-        self.dataset_epoch: int | None = None
-        """The epoch that the data sets were last given."""
+        self.epoch_link: EpochLink | None = None
+        """The samplers and data sets that have `set_epoch`, if there are any."""
+        if any(map(has_set_epoch, nested_objects(loader.batch_sampler, loader.sampler, loader.dataset))):
+            from fabric._data.reading import set_epoch
 
-    @cached_property
-    def epoch_link(self) -> "EpochLink":
-        """The samplers and data sets that have `set_epoch`."""
-        from fabric._data.reading.set_epoch import EpochLink
-
-        return EpochLink(self.original)
+            self.epoch_link = set_epoch.EpochLink(loader)
 
     def seed_for(self, *parts: int | str) -> int:
         """A seed that depends on this loader and on `parts`."""
         return derive(self.seed, self.index, *parts)
-
-    def set_dataset_epoch(self, epoch: int) -> None:
-        """Call `set_epoch` on the data sets that have it."""
-        self.dataset_epoch = epoch
-        if self.has_set_epoch:
-            self.epoch_link.set_on_datasets(epoch, self.seed_for("data", epoch))
-
-    def _prepare_datasets(self, order: Order) -> None:
-        # A side pass leaves the data sets alone if it can, since the main pass is reading them.
-        if not order.variant or order.epoch != self.dataset_epoch:
-            self.set_dataset_epoch(order.epoch)
 
     @abstractmethod
     def read(self, order: Order, position: int, saved: dict[str, Any], is_evaluation: Callable[[], bool]) -> Reading:

@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,23 +10,28 @@ from torch.utils.data import DataLoader, get_worker_info
 from typing_extensions import override
 
 from fabric._core.process.seeds import seed_host
+from fabric._core.tensors import torch_private
 from fabric._data.reading import fetching
 from fabric._data.reading.augmentation import held_generators
 from fabric._data.reading.nested import nested_objects
 from fabric._data.reading.set_epoch import call_set_epoch_seeded
+from fabric._data.reading.source import Source
 from fabric._launch.supervise.stop_signals import STOP_SIGNALS, outlive_stop_signals
 
+_open_passes: weakref.WeakKeyDictionary[DataLoader[Any], object] = weakref.WeakKeyDictionary()
+"""For each loader, the pass that its persistent workers serve."""
 
-def with_seeds(
-    seeded: Iterator[tuple[Any, int]], is_batched: bool, epoch_and_seed: tuple[int, int] | None, seeds_held: bool
-) -> Iterator[Any]:
-    """What the loader gets from its sampler, for these pairs of indices and seed.
 
-    `epoch_and_seed` is for persistent workers, whose copy of the data set needs a call of `set_epoch`. With
-    `seeds_held`, the generators that the data set holds are seeded too.
-    """
-    for indices, seed in seeded:
-        yield _SeededIndices(indices if is_batched else [indices], (indices, seed, epoch_and_seed, seeds_held))
+def with_seeds(seeded: Iterator[tuple[Any, int]], is_batched: bool, source: Source, epoch: int) -> Iterator[Any]:
+    """What the loader gets from its sampler, for these pairs of indices and seed. It does not keep `source` alive."""
+    epoch_and_seed = None
+    if source.epoch_link is not None and source.loader.persistent_workers:  # their copies need a call of `set_epoch`
+        epoch_and_seed = (epoch, source.seed_for("data", epoch))
+    seeds_held = source.ranks > 1
+    return (
+        _SeededIndices(indices if is_batched else [indices], (indices, seed, epoch_and_seed, seeds_held))
+        for indices, seed in seeded
+    )
 
 
 class _SeededIndices(list[Any]):
@@ -83,3 +89,16 @@ def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
         return fetching.iterate(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+
+def iterate_alone(loader: DataLoader[Any]) -> Iterator[Any]:
+    """`iterate`, with new workers if another pass is using the persistent ones. torch would take them away."""
+    open_passes = _open_passes  # a pass that is still open at exit is closed after this module is gone
+    if loader in open_passes:
+        torch_private.forget_persistent_workers(loader)
+    this_pass = open_passes[loader] = object()
+    try:
+        yield from iterate(loader)
+    finally:
+        if open_passes.get(loader) is this_pass:
+            del open_passes[loader]

@@ -128,7 +128,6 @@ class StreamSource(Source):
                 **self._settings(),
             }
 
-        self._prepare_datasets(order)
         self._ended = bool(position and saved["ended"])
         samples_per_batch = self._batch_size * self.ranks if self.per_rank else self._batch_size
         consumed_batches = position // samples_per_batch

@@ -5,11 +5,9 @@ loader, and for a forward outside such a loop, torch's generators are forked by 
 that a rank does in a fork changes the shared sequence, so only `compare_seeds` and `shared` need the other ranks.
 """
 
-import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,14 +22,6 @@ from fabric.errors import UsageError
 T = TypeVar("T")
 
 
-@dataclass(eq=False)
-class _Loop:
-    """An iterator over a set-up loader that has begun, and is neither exhausted nor deleted."""
-
-    loader: object
-    batches: int = 0
-
-
 class RankRandom:
     """The random numbers of one rank. With a single data rank, only `shared` changes anything."""
 
@@ -39,12 +29,13 @@ class RankRandom:
         self._mesh, self._comm = mesh, mesh.comm
         self.generators = Generators(accelerator, mesh.comm.device)
         self.is_needed = mesh.data_world_size > 1
-        self._loops: set[_Loop] = set()
+        self._loops: dict[object, object] = {}
+        """The open passes over set-up loaders. One that is at its first batch maps to its loader, others to None."""
         self._fork: Fork | None = None
         """The fork for the loops' present batch."""
         self._shared_blocks: list[bool] = []
         """For each open block of `shared`, whether the generators had to be seeded for it."""
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         """The thread that trains. One that reads batches ahead must not reseed in the middle of a forward."""
         self._seeded_apart: list[str] = []
         """The global generators that the program has made differ on all data ranks."""
@@ -67,54 +58,36 @@ class RankRandom:
             self._seeded_apart = [name for name in own if len({theirs[name] for theirs in ranks}) == len(ranks)]
             self._compared_seed = own["torch"]
 
-    def _left_alone(self) -> list[str]:
-        """A seed that was set after the comparison may be the same on all ranks."""
+    def left_alone(self) -> list[str]:
+        """The generators that differ by rank already. A seed that was set after the comparison may not."""
         return self._seeded_apart if self.generators.host.initial_seed() == self._compared_seed else []
 
     def _should_fork(self) -> bool:
-        return not (self._shared_blocks or "torch" in self._left_alone() or self.generators.accelerator.is_capturing())
-
-    def separates_augmentations(self, holds_generators: bool) -> bool:
-        """Whether a data set that is read in this process needs numbers of its own, to differ from other ranks'."""
-        is_left_alone = not holds_generators and len(self._left_alone()) == len(seeds.GLOBAL_NAMES)
-        has_other_threads = self.generators.accelerator.ranks_are_threads or threading.get_ident() != self._thread
-        return not (is_left_alone or has_other_threads)
+        return not (self._shared_blocks or "torch" in self.left_alone() or self.generators.accelerator.is_capturing())
 
     # Loops
 
-    def loop(self, batches: Iterator[T], loader: object) -> Iterator[T]:
-        """`batches`, with this rank's own numbers from the first batch until the iterator is exhausted or deleted."""
-        # A loop often calls `iter(loader)` in `except StopIteration`. NumPy's calls would then leave that exception in
-        # the loader's generators, and its traceback would keep the loop's frame, and so this iterator, alive.
-        if isinstance(handled := sys.exc_info()[1], StopIteration):
-            handled.__traceback__ = None
-        return self._forking(batches, _Loop(loader)) if self.is_needed else batches
+    def next_batch(self, loop: object, first_of: object = None) -> None:
+        """Fork anew for a pass's next batch, so that a checkpoint needs only the shared states.
 
-    def _forking(self, batches: Iterator[T], loop: _Loop) -> Generator[T, None, None]:
-        is_finalizing = sys.is_finalizing  # an iterator that is still held at exit is closed after modules are gone
-        # A peek that is kept in a variable would otherwise never end.
-        self._end_loops([other for other in self._loops if other.loader is loop.loader and other.batches == 1])
-        try:
-            self._next_batch(loop)
-            for batch in batches:
-                loop.batches += 1
-                yield batch
-                self._next_batch(loop)
-        finally:
-            if not is_finalizing():
-                self._end_loops([loop])
-
-    def _next_batch(self, loop: _Loop) -> None:
-        """Each batch has a new fork, so a checkpoint needs only the shared states."""
-        self._loops.add(loop)
+        For its first batch, `first_of` is its loader. That ends any peek at it, which a variable may hold for ever.
+        """
+        if not self.is_needed:
+            return
+        for peek in [other for other, loader in self._loops.items() if first_of is not None and loader is first_of]:
+            self.end_loop(peek)
+        self._loops[loop] = first_of
         is_new = self._fork is not None and self.generators.get() == self._fork.first
-        if not is_new and threading.get_ident() == self._thread:
-            self._join()
+        if not is_new and threading.get_ident() == self.thread:
+            if self._fork is not None and not self._shared_blocks:
+                self.generators.set(self._shared_states())
+                self._fork = None
             self._follow_loops()
 
-    def _end_loops(self, loops: Iterable[_Loop]) -> None:
-        self._loops.difference_update(loops)
-        if threading.get_ident() == self._thread:
+    def end_loop(self, loop: object) -> None:
+        """Note that a pass is exhausted, or that its iterator is deleted."""
+        self._loops.pop(loop, None)
+        if threading.get_ident() == self.thread:
             self._follow_loops()
 
     def _follow_loops(self) -> None:
@@ -124,12 +97,7 @@ class RankRandom:
                 self._fork = self.generators.fork(self._mesh.data_rank)
         elif self._fork is not None and not self._shared_blocks:
             if self.generators.are_forked():  # or else the program has set a seed since the last batch, which stays
-                self._join()
-            self._fork = None
-
-    def _join(self) -> None:
-        if self._fork is not None and not self._shared_blocks:
-            self.generators.set(self._shared_states())
+                self.generators.set(self._shared_states())
             self._fork = None
 
     def _shared_states(self) -> States:
@@ -162,7 +130,7 @@ class RankRandom:
     def _step(self, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         if torch.compiler.is_compiling() or not (self._loops or self._fork) or not self._should_fork():
             return step(*args, **kwargs)
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         if args and callable(args[0]):
             args = (self.own(args[0]), *args[1:])
         elif kwargs.get("closure") is not None:
@@ -178,23 +146,11 @@ class RankRandom:
                 self.generators.seed(seeds.derive(shared.with_count(0).checksum()))
             self._follow_loops()
 
-    @contextmanager
-    def shared(self) -> Iterator[None]:
+    def shared(self) -> AbstractContextManager[None]:
         """See `Fabric.shared_rng`."""
-        if self._comm.size == 1 or (self._shared_blocks and self.generators.accelerator.ranks_are_threads):
-            yield
-            return
-        from fabric._parallel.randomness.shared_block import same_numbers
+        from fabric._parallel.randomness.shared_block import shared_block
 
-        try:
-            with same_numbers(self._comm, self.generators) as is_seeded:
-                self._shared_blocks.append(is_seeded)
-                try:
-                    yield
-                finally:
-                    self._shared_blocks.pop()
-        finally:
-            self._follow_loops()
+        return shared_block(self._comm, self.generators, self._shared_blocks, on_exit=self._follow_loops)
 
     # Checkpoints
 

@@ -1,6 +1,6 @@
 """Giving all ranks the same random numbers for a block, however they were seeded and whatever they have drawn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch.utils.data import get_worker_info
@@ -13,7 +13,26 @@ from fabric.errors import UsageError
 
 
 @contextmanager
-def same_numbers(comm: Communicator, generators: Generators) -> Iterator[bool]:
+def shared_block(
+    comm: Communicator, generators: Generators, open_blocks: list[bool], on_exit: Callable[[], None]
+) -> Iterator[None]:
+    """The block of `Fabric.shared_rng`. Meanwhile, `open_blocks` ends with whether it had to seed the generators."""
+    if comm.size == 1 or (open_blocks and generators.accelerator.ranks_are_threads):
+        yield
+        return
+    try:
+        with _same_numbers(comm, generators) as is_seeded:
+            open_blocks.append(is_seeded)
+            try:
+                yield
+            finally:
+                open_blocks.pop()
+    finally:
+        on_exit()
+
+
+@contextmanager
+def _same_numbers(comm: Communicator, generators: Generators) -> Iterator[bool]:
     """All ranks enter this. It yields whether their generators differed, and so were seeded for the block.
 
     Afterwards those go on as before, but would give another block a new seed.
