@@ -7,7 +7,6 @@ the device copy have read ahead never shows in the saved position.
 
 import copy
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -19,6 +18,8 @@ from typing_extensions import override
 from fabric._core.config.settings import whole_number
 from fabric._core.process import interrupts
 from fabric._core.process.timeline import Timeline
+from fabric._data.indexed.dataset_check import compare_order
+from fabric._data.indexed.source import IndexedSource
 from fabric._data.numbering import LoaderNumber
 from fabric._data.passes import PassTracker
 from fabric._data.reading.position import Position
@@ -26,8 +27,7 @@ from fabric._data.reading.source import Item, Source
 from fabric._data.training import Training
 from fabric._data.uneven_steps import BatchWeights, LoaderUse, WeightedPass
 
-ToDevice = Callable[[Any], Callable[[], Any]]
-"""Starts to copy a batch to the device, and returns a function that gives the copy."""
+ToDevice = Callable[[Iterator[Item]], Iterator[Item]]
 InStep = Callable[[Iterable[Any]], Iterator[Any]]
 
 # The source's copy of the loader has values of its own for these, so they are read from the user's loader.
@@ -114,7 +114,7 @@ class FabricLoader:
             ```
         """
         epoch = whole_number("epoch", epoch, least=0)
-        if epoch > 0 and not self._number.was_used:
+        if epoch > 0 and not self._number.was_used:  # see `numbering.py`
             self._source.index = self._number.saved_index
         self._passes.set_epoch(epoch)
 
@@ -144,7 +144,7 @@ class FabricLoader:
         is_finalizing = sys.is_finalizing  # an iterator that is still held at exit is closed after modules are gone
         run = passes.begin()
         is_for_training = partial(passes.is_for_training, run)
-        is_exhausted = False
+        is_exhausted, needs_comparing = False, isinstance(source, IndexedSource) and not source.per_rank
         try:
             source.rank_random.next_batch(run, first_of=self)
             interrupts.before_next_batch(run, is_for_training, is_first=True)
@@ -153,6 +153,9 @@ class FabricLoader:
             with ExitStack() as stack:
                 for batch, samples, uneven in self._read(run.position, in_step, stack):
                     passes.advance(run, samples)
+                    if needs_comparing and run.is_trained_on and self._weights is not None:
+                        needs_comparing = False
+                        compare_order(run, source.index, self._weights.comm)
                     self._use.padding = 0 if uneven is None else uneven.padding
                     yield batch
                     source.rank_random.next_batch(run)
@@ -177,23 +180,11 @@ class FabricLoader:
             position.order, position.samples, position.source_state(), is_evaluation
         )
         stack.enter_context(closing(reading))
-        items = reading if self._to_device is None else self._on_device(reading, self._to_device)
+        items = reading if self._to_device is None else self._to_device(reading)
         items = self._timeline.waiting_for_data(items)
         if in_step is not None:
             items = in_step(items)
         return stack.enter_context(closing(weighted.follow(items))) if weighted else items
-
-    def _on_device(self, items: Iterator[Item], to_device: ToDevice) -> Iterator[Item]:
-        """Copy batches to the device. The copy starts one step ahead if the source allows that."""
-        steps_ahead = 1 if self._source.can_read_ahead else 0
-        copies: deque[Item] = deque()
-        for batch, position, uneven in items:
-            copies.append((to_device(batch), position, uneven))
-            if len(copies) > steps_ahead:
-                finish_copy, position, uneven = copies.popleft()
-                yield finish_copy(), position, uneven
-        for finish_copy, position, uneven in copies:
-            yield finish_copy(), position, uneven
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its samples all ranks together have consumed.

@@ -77,7 +77,10 @@ class LoaderSetup:
         source.rank_random = strategy.rank_random
         to_device = None
         if move and strategy.root_device.type != "cpu":
-            to_device = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
+            from fabric._data.reading.to_device import on_device
+
+            start_copy = partial(strategy.accelerator.to_device_async, device=strategy.root_device)
+            to_device = partial(on_device, start_copy=start_copy, can_read_ahead=source.can_read_ahead)
         result = FabricLoader(source, number, to_device, self._training, self._weights, strategy.comm.timeline)
 
         if strategy.comm.size > 1 and shard and isinstance(source, IndexedSource) and not source.per_rank:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from fabric._data.indexed.custom_batches import CustomBatchSharder
-from fabric._data.indexed.source import sharder_class
+from fabric._data.indexed.last_batch import sharder_class
 from tests_fabric.helpers.loading import flat, joined
 
 CUTS = {

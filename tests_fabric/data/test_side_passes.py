@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 from fabric import Fabric
-from fabric.errors import UsageError
+from fabric.errors import MismatchError, UsageError
 from tests_fabric.helpers.harness import on_ranks
 from tests_fabric.helpers.loading import Numbers, Stream, flat, one_pass, rows
 from tests_fabric.helpers.stepping import trainer
@@ -323,3 +323,26 @@ def test_peeks_that_one_rank_keeps_do_not_change_its_shards(fabric):
             evaluate(loaders[1])
         assert sorted(fabric.gather(seen)) == list(range(18))
         assert list(map(place, loaders)) == [(epoch + 2, 0), (3 * epoch + 3, 0)]
+
+
+@on_ranks(["ddp2"])
+def test_ranks_that_train_on_different_epochs_are_refused(fabric):
+    train = trainer(fabric)
+
+    def is_refused(look, shuffle=True, set_epoch=False):
+        loader, refused = fabric.setup_dataloader(DataLoader(Numbers(24), 2, shuffle=shuffle)), False
+        if fabric.is_global_zero:
+            look(loader)
+        if set_epoch:
+            loader.set_epoch(0)
+        next(batches := iter(loader))
+        train()
+        try:
+            next(batches)
+        except MismatchError as error:
+            refused = "set_epoch" in str(error)
+        return any(fabric.gather([refused]))
+
+    for look in (one_pass, lambda loader: (next(iter(loader)), next(iter(loader)))):
+        assert is_refused(look)
+        assert not is_refused(look, set_epoch=True) and not is_refused(look, shuffle=False)

@@ -63,7 +63,7 @@ class PrivateRandom:
         for generator, state in zip(self._generators, states, strict=True):
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = state
-            elif hasattr(generator, "setstate"):
+            elif generator is random or isinstance(generator, random.Random):
                 generator.setstate(state)
             else:
                 generator.set_state(state)
@@ -72,7 +72,8 @@ class PrivateRandom:
 def _get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    is_pythons = generator is random or isinstance(generator, random.Random)
+    return generator.getstate() if is_pythons else generator.get_state()
 
 
 class _NumpyStateReader:

@@ -13,7 +13,7 @@ batches of one process, so there a rank with no sample gets a repeat, which coun
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from fabric._data.reading.source import UnevenStep
 
@@ -31,6 +31,8 @@ class BatchSharder:
     """True adds no repeats, even if a rank then has no batch. False fills the last step with repeats."""
     strided: bool = False
     """Take every N-th sample of a global batch, as `DistributedSampler` does, rather than a slice."""
+    moves_samples: ClassVar[bool | None] = None
+    """Whether a last step with too few samples takes some from the step before. None: only in an evaluation."""
 
     def samples(
         self,
@@ -54,7 +56,8 @@ class BatchSharder:
         rows = list(itertools.islice(order, position, position + global_size))
         while len(rows) == global_size:
             next_rows = list(itertools.islice(order, global_size))
-            if 0 < len(next_rows) < self.ranks and size > 1 and not drop_last and self._moves_samples(is_evaluation):
+            can_move = 0 < len(next_rows) < self.ranks and size > 1 and not drop_last
+            if can_move and (is_evaluation() if self.moves_samples is None else self.moves_samples):
                 # Move samples from this step to the last one, until that has one for each rank.
                 kept = global_size - (self.ranks - len(next_rows))
                 next_rows = rows[kept:] + next_rows
@@ -67,10 +70,6 @@ class BatchSharder:
 
         if rows and not drop_last:
             yield from self._last_samples(rows, head, position, size)
-
-    def _moves_samples(self, is_evaluation: Callable[[], bool]) -> bool:
-        """Whether a last step with too few samples takes some from the step before it."""
-        return is_evaluation()
 
     def _last_samples(self, rows: list[Any], head: list[Any], position: int, size: int) -> Iterator[RankBatch]:
         """This rank's part of a global batch that is not full."""

@@ -17,8 +17,9 @@ from fabric._core.process.seeds import derive
 from fabric._data.indexed.batch_sharder import BatchSharder, RankBatch
 from fabric._data.indexed.custom_batches import CustomBatchSharder
 from fabric._data.indexed.custom_samplers import SamplerRunner
+from fabric._data.indexed.last_batch import sharder_class
 from fabric._data.indexed.order import TORCH_SAMPLERS, Chunks
-from fabric._data.indexed.source import IndexedSource, existing_shard_count, sharder_class
+from fabric._data.indexed.source import IndexedSource, existing_shard_count
 from fabric._data.reading.nested import has_set_epoch, sized_len
 from fabric._data.reading.position import Order
 from fabric.errors import ConfigError

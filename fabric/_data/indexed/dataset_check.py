@@ -1,4 +1,4 @@
-"""Checking that an index means the same sample on all ranks, as it must if they are to divide the indices.
+"""Checking that the ranks have one order of indices, and that an index means the same sample on all of them.
 
 No sample is fetched: that could be slow or random, or open a file that workers must not inherit. Instead the ranks
 compare a few rows of what their data sets hold, such as a `Subset`'s indices or a list of files.
@@ -14,6 +14,7 @@ from fabric._comm.communicator import Communicator
 from fabric._core.config.optional import is_instance
 from fabric._data.reading.digests import digest
 from fabric._data.reading.nested import nested_objects, sized_len
+from fabric._data.training import Pass
 
 _FEW_ROWS = 16
 _SEQUENCES = (list, tuple, range, np.ndarray, Tensor)
@@ -30,6 +31,18 @@ def check_same_data(order: list[str], dataset: Any, comm: Communicator) -> None:
 
             dataset_mismatch.refuse_other_order([theirs for theirs, _ in everyone])
             dataset_mismatch.refuse_other_samples(tables, _FEW_ROWS, comm)
+
+
+def compare_order(run: Pass, index: int, comm: Communicator) -> None:
+    """Raise if another rank trains on the loader with this `index` in another epoch's order. It waits for no rank."""
+    store: Any = comm.watchdog.part_of_store("orders")
+    if store is not None:
+        key = f"{store.add(str(comm.rank), 1)}/{index}/{run.steps_at_batch}"
+        own = [str(run.position.epoch), str(run.position.source_state()["begins"])]
+        if (first := store.compare_set(key, "", "/".join(own)).decode().split("/")) != own:  # the first rank's stays
+            from fabric._data.indexed import dataset_mismatch
+
+            dataset_mismatch.refuse_other_epoch(own, first, comm.rank)
 
 
 class _Table:

@@ -37,6 +37,16 @@ def refuse_other_order(summaries: list[list[str]]) -> None:
             )
 
 
+def refuse_other_epoch(own: list[str], theirs: list[str], rank: int) -> None:
+    """Raise if two ranks train on different epochs, which have different orders. Each list has those two."""
+    if own[0] != theirs[0] and own[1] != theirs[1]:
+        raise MismatchError(
+            f"Rank {rank} trains on epoch {own[0]} of this loader, but another rank on epoch {theirs[0]}, so their "
+            "shards overlap. A pass that only some ranks make, or two peeks in a row, takes those ranks to the next "
+            "epoch. Call loader.set_epoch(epoch) on all ranks before the loop, or set up a second loader for that."
+        )
+
+
 def refuse_other_samples(tables: Sequence[_Table], rows: int, comm: Communicator) -> None:
     """Raise if an index means another sample on another rank, judging by that many rows. All ranks call this."""
     own = [(_is_definite(table), fields(table.rows(rows), are_batched=False)) for table in tables]

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from typing_extensions import override
@@ -14,12 +14,17 @@ from fabric._data.reading.source import Source, UnevenStep
 from fabric.errors import ConfigError
 
 
+def sharder_class(exact: bool | None, equal_shapes: bool) -> type[BatchSharder]:
+    """The kind of sharder that cuts the end of an order as these options ask."""
+    if exact is None:
+        return EqualShapesSharder if equal_shapes else BatchSharder
+    return ExactSharder if exact else PaddingSharder
+
+
 class ExactSharder(BatchSharder):
     """For `exact=True`. It cuts as for an evaluation, and a rank that still has no sample ends a step early."""
 
-    @override
-    def _moves_samples(self, is_evaluation: Callable[[], bool]) -> bool:
-        return True
+    moves_samples = True
 
     @override
     def sample_steps(self, samples: int, size: int, drop_last: bool) -> int:
@@ -51,9 +56,7 @@ def _of_rank(source: Any, rank: int) -> Any:
 class PaddingSharder(BatchSharder):
     """For `exact=False`. It fills the last global batch with the fewest repeats that make it divide."""
 
-    @override
-    def _moves_samples(self, is_evaluation: Callable[[], bool]) -> bool:
-        return False
+    moves_samples = False
 
     @override
     def _last_samples(self, rows: list[Any], head: list[Any], position: int, size: int) -> Iterator[RankBatch]:
@@ -65,9 +68,7 @@ class PaddingSharder(BatchSharder):
 class EqualShapesSharder(BatchSharder):
     """XLA's default. It gives all ranks batches of one size, each of which is all real or all repeats."""
 
-    @override
-    def _moves_samples(self, is_evaluation: Callable[[], bool]) -> bool:
-        return False
+    moves_samples = False
 
     @override
     def _last_samples(self, rows: list[Any], head: list[Any], position: int, size: int) -> Iterator[RankBatch]:

@@ -80,7 +80,7 @@ class IndexedSource(Source):
         index: int,
         split: bool,
         exact: bool | None,
-        equal_shapes: bool = False,
+        equal_shapes: bool,
     ) -> None:
         """See `BatchSharder` for `exact`. XLA needs `equal_shapes` on all ranks."""
         super().__init__(loader, rank, ranks, seed, index)
@@ -93,13 +93,16 @@ class IndexedSource(Source):
         self._read_sampler(split, exact, equal_shapes and exact is None)
         self._rank_sampler = _RankSampler(self, outermost)
         vars(self.loader)[attribute] = self._rank_sampler  # DataLoader refuses a plain assignment
-        self.can_read_ahead = loader.num_workers > 0
 
     def _read_sampler(self, split: bool, exact: bool | None, equal_shapes: bool) -> None:
         """Find the sampler of single indices, and choose how its order is divided among the ranks."""
         self._sampler: Any = self._outermost.sampler if self._is_batched else self._outermost
         self.per_rank = not split
-        self.sharder = sharder_class(exact, equal_shapes)(self.rank, self.ranks, exact) if split else BatchSharder(0, 1)
+        self.sharder = BatchSharder(self.rank, self.ranks) if split else BatchSharder(0, 1)
+        if split and (exact is not None or equal_shapes):
+            from fabric._data.indexed.last_batch import sharder_class
+
+            self.sharder = sharder_class(exact, equal_shapes)(self.rank, self.ranks, exact)
 
     def _batch_size_and_drop_last(self) -> tuple[int, bool]:
         if not self._is_batched:
@@ -191,15 +194,6 @@ class IndexedSource(Source):
             return augmentations.around(fetching.iterate(self.loader))
         self._rank_sampler.indices = (indices if is_batched else indices[0] for indices, _, _ in rank_batches)
         return fetching.iterate(self.loader)
-
-
-def sharder_class(exact: bool | None, equal_shapes: bool) -> type[BatchSharder]:
-    """The kind of sharder that cuts the end of an order as these options ask."""
-    if exact is None and not equal_shapes:
-        return BatchSharder
-    from fabric._data.indexed.last_batch import EqualShapesSharder, ExactSharder, PaddingSharder
-
-    return EqualShapesSharder if exact is None else ExactSharder if exact else PaddingSharder
 
 
 def _recorded(rank_batches: Iterator[RankBatch], requested: deque[RankBatch]) -> Generator[RankBatch, None, None]:

@@ -14,10 +14,6 @@ from typing_extensions import override
 class _ByValue(pickle.Pickler):
     """Writes only what objects hold: not their addresses, devices or strides, nor the order of a set."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.fast = True  # or an object that occurs twice would differ from two equal ones
-
     @override
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, Tensor):
@@ -33,8 +29,10 @@ class _ByValue(pickle.Pickler):
 def digest(value: Any) -> str | None:
     """A digest of any nesting of tensors, arrays, text and objects, or None if it cannot be pickled."""
     file = io.BytesIO()
+    pickler = _ByValue(file)
+    pickler.fast = True  # or an object that occurs twice would differ from two equal ones
     try:
-        _ByValue(file).dump(value)
+        pickler.dump(value)
     except Exception:  # an object's own __reduce__ may raise anything
         return None
     return hashlib.blake2b(file.getbuffer(), digest_size=8).hexdigest()

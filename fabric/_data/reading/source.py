@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -12,10 +12,6 @@ from fabric._core.tensors import torch_private
 from fabric._data.reading.nested import has_set_epoch, nested_objects
 from fabric._data.reading.position import Order
 from fabric._parallel.randomness.rank_random import RankRandom
-
-if TYPE_CHECKING:
-    from fabric._data.reading.set_epoch import EpochLink
-
 
 Shares = tuple[float, ...] | None
 """Each rank's number of real samples over the ranks' mean number. None if all are 1."""
@@ -58,11 +54,9 @@ class Source(ABC):
     """Given at set-up."""
     per_rank: bool
     """Whether each rank has an order and a position of its own."""
-    can_read_ahead = False
-    """Whether a batch can be taken early without changing the random state or the saved state."""
 
     def __init__(self, loader: DataLoader[Any], rank: int, ranks: int, seed: int, index: int) -> None:
-        """`rank` and `ranks` count data-parallel ranks. `index` is the loader's place in set-up order."""
+        """`rank` and `ranks` count data-parallel ranks. `index` is the loader's number (`numbering.py`)."""
         self.rank = rank
         self.ranks = ranks
         self.seed = seed
@@ -70,12 +64,14 @@ class Source(ABC):
         # With a generator of its own, starting a pass draws nothing from the loop's random state.
         self.loader = copy_loader(loader, generator=torch.Generator())
         self.original = loader
-        self.epoch_link: EpochLink | None = None
+        self.can_read_ahead = loader.num_workers > 0
+        """Whether a batch can be taken early without changing the random state or the saved state."""
+        self.epoch_link = None
         """The samplers and data sets that have `set_epoch`, if there are any."""
         if any(map(has_set_epoch, nested_objects(loader.batch_sampler, loader.sampler, loader.dataset))):
-            from fabric._data.reading import set_epoch
+            from fabric._data.reading.set_epoch import EpochLink
 
-            self.epoch_link = set_epoch.EpochLink(loader)
+            self.epoch_link = EpochLink(loader)
 
     def seed_for(self, *parts: int | str) -> int:
         """A seed that depends on this loader and on `parts`."""

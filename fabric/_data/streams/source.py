@@ -69,7 +69,7 @@ class StreamSource(Source):
         self._batch_size = loader.batch_size or 1
         self._stateful = _find_stateful(self.loader)
         """The loader or data set whose `state_dict` holds the position, or None if the stream is replayed."""
-        self.can_read_ahead = loader.num_workers > 0 and self._stateful is None
+        self.can_read_ahead &= self._stateful is None
         self._last_reading: object = None
         self._ended = False
         """Whether the stream has run out. Its own state may not show that, since many streams rewind at their end."""
