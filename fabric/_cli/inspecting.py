@@ -16,6 +16,7 @@ from fabric._checkpoint.load import reading
 from fabric._checkpoint.numbered import retention
 from fabric._checkpoint.sharded import manifest
 from fabric._core.tensors import tree
+from fabric._storage import pointers
 from fabric._storage.paths import StoragePath, wrap_errors
 
 _KINDS = {"zip": "torch file", "pickle": "torch file, in the old form", "safetensors": "safetensors file"}
@@ -43,7 +44,7 @@ def describe(place: StoragePath, verify: bool, weights_only: bool) -> Iterator[s
             yield f"{place} holds steps {', '.join(str(entry.step) for entry in reversed(found))}. The newest:"
             place = place / found[0].name
             folder = place.kind() == "directory"
-        readable = place.readable()
+        readable = pointers.readable(place)
         checked = verify and reading.verify(place)
         saved = reading.read(place, lambda file: _outline(file, weights_only), weights_only=weights_only)
         yield f"{place}: {'sharded folder' if folder else _KINDS[single_file.format_of(readable)]}"

@@ -7,7 +7,6 @@ one step too. Other storage, such as Azure or a mounted bucket, is *write-once*:
 import contextlib
 import errno
 import fcntl
-import glob
 import os
 import posixpath
 import re
@@ -15,19 +14,19 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
 from typing_extensions import override
 
 from fabric._storage import local_files
 from fabric._storage.checksums import Writer
-from fabric._storage.url_secrets import errors_without_secrets, hide_secrets
 from fabric.errors import CheckpointError, CheckpointIOError, ConfigError, DamagedCheckpointError, FabricError
 
+if TYPE_CHECKING:
+    from fabric._storage.remote_files import RemoteFile
+
 _TEMPORARY = re.compile(r"\.(.+)\.\w{8}\.fabric-tmp")
-_POINTER = re.compile(r"\.(.+)\.fabric-copy")
-_COPIES_IN_ONE_STEP = frozenset({"s3", "gs", "memory"})
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,21 +41,16 @@ class StoragePath:
     @classmethod
     def of(cls, path: Any) -> "StoragePath":
         """From a path, which may begin with `~`, or an fsspec URL."""
-        with errors_without_secrets():
-            if not isinstance(path, str | os.PathLike) or not str(path):
-                shown = hide_secrets(str(path))[:80]
-                raise ConfigError(f"Expected a path or URL, but got {shown!r}. The path comes first, then the state.")
-            text = str(path) if "://" in str(path) else os.fsdecode(path)
-            if (scheme := re.match(r"(\w+):/(?!/)", text)) and scheme[1] in fsspec.available_protocols():
-                raise ConfigError(f"{text!r} is a URL that has lost a slash, as pathlib makes it. Pass it as a str.")
-            if "://" not in text or text.startswith("file://"):
-                absolute = os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
-                return cls(fsspec.filesystem("file"), absolute, True)
-            try:
-                fs, inner = fsspec.core.url_to_fs(text)
-            except (ValueError, ImportError) as error:
-                raise ConfigError(f"fsspec cannot open {text!r}: {error}") from None
-            return cls(fs, inner.rstrip("/"), False)
+        if not isinstance(path, str | os.PathLike) or not str(path):
+            shown = "''" if isinstance(path, str) else f"a {type(path).__name__}"
+            raise ConfigError(f"Expected a path or URL, but got {shown}. The path comes first, then the state.")
+        text = str(path) if "://" in str(path) else os.fsdecode(path)
+        if ":/" in text:
+            from fabric._storage.remote_files import open_url
+
+            if remote := open_url(text):
+                return cls(*remote, local=False)
+        return cls(fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text.removeprefix("file://"))), True)
 
     @property
     def fs(self) -> Any:
@@ -66,13 +60,19 @@ class StoragePath:
         return type(self._fs)(*self._fs.storage_args, **self._fs.storage_options)  # fsspec keeps one for each process
 
     @property
+    def _remote(self) -> "RemoteFile":
+        from fabric._storage.remote_files import RemoteFile
+
+        return RemoteFile(self.fs, self.path)
+
+    @property
     def url(self) -> str:
         """What `of` turns into this path again. It may hold secrets."""
         return self.path if self.local else self.fs.unstrip_protocol(self.path)
 
     @override
     def __repr__(self) -> str:
-        return self.path if self.local else hide_secrets(self.url)
+        return self.path if self.local else self._remote.shown()
 
     def __truediv__(self, name: str) -> "StoragePath":
         path, query = self._path_and_query()
@@ -102,13 +102,7 @@ class StoragePath:
 
     def kind(self) -> str | None:
         """`"file"`, `"directory"`, `"other"` (a device, a pipe or a cycle of links), or None if nothing is there."""
-        if self.local:
-            return local_files.kind(self.path)
-        self.fs.invalidate_cache()  # another rank may have written since this one last looked
-        try:
-            return self.fs.info(self.path)["type"]
-        except FileNotFoundError:
-            return None
+        return local_files.kind(self.path) if self.local else self._remote.kind()
 
     def is_link(self) -> bool:
         """Whether it is a symbolic link."""
@@ -146,10 +140,8 @@ class StoragePath:
 
     def read(self, start: int = 0, length: int | None = None) -> bytes:
         """All of a small file, or part of any."""
-        if not self.local:  # one request, where an open file would read far ahead
-            if start == 0 and self.size() == 0:  # S3 refuses any range of an empty file
-                return b""
-            return self.fs.cat_file(self.path, start=start, end=None if length is None else start + length)
+        if not self.local:
+            return self._remote.read(start, length)
         with self.open() as file:
             file.seek(start)
             return file.read(-1 if length is None else length)
@@ -190,7 +182,7 @@ class StoragePath:
         """
         target = self.resolved()
         clear_temporaries(target.parent, re.escape(target.name))
-        exists = target.readable().kind() is not None
+        exists = target.kind() is not None
         if exists and atomic and not target.can_replace():
             instead = target.parent / f"{target.name}.{secrets.token_hex(4)}"
             with instead.replace() as writer:
@@ -199,6 +191,7 @@ class StoragePath:
         if not (exists or self.local or target.can_replace()):
             with target.create() as writer:  # an upload appears when it is complete, and a copy would be a second one
                 yield writer
+            target._remove_pointer()
             return
         temporary = temporary_for(target)
         with temporary.create(like=target) as writer:
@@ -210,37 +203,24 @@ class StoragePath:
 
         Write-once storage gets a copy. An old target there is an error, or with `atomic=False` is deleted first.
         """
-        if self.try_rename(target):
-            target._remove_pointer()
-            return
-        with self.open() as data:
-            if not atomic:
-                target.remove_with_pointer()
-            elif target.readable().kind():
-                raise FileExistsError(errno.EEXIST, "it exists, and this storage cannot replace a file in one step")
-            with target.create() as writer:
-                shutil.copyfileobj(data, writer)
-        self.remove()
-
-    def try_rename(self, target: "StoragePath") -> bool:
-        """Move this file if its storage can do that in one step, and return whether it has."""
-        if self.local:
-            if not local_files.try_rename(self.path, target.path):
-                return False
-            local_files.sync_folder(target.parent.path)
-        elif self._has_atomic_copy():
-            self.fs.cp_file(self.path, target.path)
+        source = self.path
+        if not (local_files.try_rename(source, target.path) if self.local else target._remote.try_move_from(source)):
+            with self.open() as data:
+                if not atomic:
+                    target.remove()
+                elif target.kind():
+                    raise FileExistsError(errno.EEXIST, "it exists, and this storage cannot replace a file in one step")
+                with target.create() as writer:
+                    shutil.copyfileobj(data, writer)
             self.remove()
-        elif target._mv_is_a_rename():
-            self.fs.mv(self.path, target.path)
-        else:
-            return False
-        return True
+        if self.local:
+            local_files.sync_folder(target.parent.path)
+        target._remove_pointer()
 
     def can_replace(self) -> bool:
         """Whether a file of this name can be replaced in one step. A mount looks like a disk, so there it is tried."""
         if not self.local:
-            return self._has_atomic_copy() or self._mv_is_a_rename()
+            return self._remote.can_replace()
         first, second = temporary_for(self), temporary_for(self)
         open(first.path, "xb").close()
         try:
@@ -251,31 +231,13 @@ class StoragePath:
             first.remove()
             second.remove()
 
-    def _has_atomic_copy(self) -> bool:
-        protocols = self.fs.protocol
-        return not _COPIES_IN_ONE_STEP.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
-
-    def _mv_is_a_rename(self) -> bool:
-        """Whether the file system's `mv` to this path is a rename, as over SFTP.
-
-        fsspec's default `mv`, and that of an object store, is a copy that may not have ended when it returns. One that
-        can copy may also take a path with * or [ for a pattern.
-        """
-        kind = type(self.fs)
-        if kind.async_impl or kind.mv is fsspec.AbstractFileSystem.mv:
-            return False
-        return not glob.has_magic(self.path) or kind.cp_file is fsspec.AbstractFileSystem.cp_file
-
     def remove(self) -> None:
         """Delete a file, or a folder and all in it."""
         with contextlib.suppress(FileNotFoundError):
             if self.local:
                 (os.remove if self.is_link() or not os.path.isdir(self.path) else shutil.rmtree)(self.path)
-            elif self.kind() in ("file", "other"):
-                self.fs.rm_file(self.path)
-            else:  # not `rm`, which takes a pattern: a path may hold * or [
-                for path in self.fs.find(self.path):
-                    self.fs.rm_file(path)
+            else:
+                self._remote.remove_files()
                 self.remove_if_empty()
 
     def remove_if_empty(self) -> None:
@@ -284,19 +246,8 @@ class StoragePath:
             with contextlib.suppress(OSError):
                 self.fs.rmdir(self.path)
 
-    # Locks, which tell a save that is alive from one that was killed
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Show that this file is in use, as `create` does, where there are locks. A lock ends with its process."""
-        with contextlib.ExitStack() as stack:
-            if self.local:
-                with contextlib.suppress(OSError):
-                    local_files.lock(stack.enter_context(open(self.path, "r+b")))
-            yield
-
     def is_locked(self) -> bool:
-        """Whether a process that is alive is known to be using this file."""
+        """Whether a process that is alive is known to be using this file. `create` locks what it writes."""
         if not self.local:
             return False
         try:
@@ -306,47 +257,15 @@ class StoragePath:
             return isinstance(error, BlockingIOError)
         return False
 
-    # Pointers. Earlier releases did overwrite on write-once storage. If one was killed during its copy to NAME, it left
-    # `.NAME.fabric-copy`, which holds the name of the complete temporary file.
-
-    def readable(self) -> "StoragePath":
-        """Where to read this file: at this path, unless an earlier release has left a pointer."""
-        target = self.resolved()
-        if not target._has_pointer():
-            return self
-        name = os.fsdecode(target._pointer().read(0, 1024))
-        match = _TEMPORARY.fullmatch(name)
-        is_beside = match and match[1] == target.name and (target.parent / name).kind() == "file"
-        return target.parent / name if is_beside else self
-
-    def readable_names(self) -> list[str]:
-        """What a folder holds, with the files that exist only behind a pointer."""
-        names = self.names()
-        targets = [self / match[1] for match in map(_POINTER.fullmatch, names) if match]
-        return sorted({*names, *(target.name for target in targets if target.readable() != target)})
-
-    def remove_with_pointer(self) -> None:
-        """Delete a file, and what a pointer has kept in its stead."""
-        self.remove()
-        self._remove_pointer()
-
-    def _remove_pointer(self) -> None:
-        if self._has_pointer():
-            source = self.readable()
-            self._pointer().remove()
-            if source != self:
-                source.remove()
-
-    def _pointer(self) -> "StoragePath":
+    @property
+    def pointer(self) -> "StoragePath":
+        """Where a killed save of an earlier release may have left the name of this file's copy. See `pointers.py`."""
         return self.parent / f".{self.name}.fabric-copy"
 
-    def _has_pointer(self) -> bool:
-        try:
-            return not self._path_and_query()[1] and self._pointer().kind() == "file"
-        except OSError as error:  # S3 forbids asking for a missing key to a client that may read but not list
-            if not isinstance(error, PermissionError) and error.errno != errno.ENAMETOOLONG:
-                raise
-            return False
+    def _remove_pointer(self) -> None:
+        """Delete the pointer, once this file is complete. The next save clears its copy away."""
+        if self.pointer.kind():
+            self.pointer.remove()
 
 
 def temporary_for(target: StoragePath, token: str | None = None) -> StoragePath:
@@ -365,7 +284,7 @@ def partial_copies(folder: StoragePath, pattern: str) -> list[StoragePath]:
     found = []
     for temporary, target in temporaries(folder, pattern):
         with contextlib.suppress(FileNotFoundError):  # another job has finished its copy
-            if target.kind() == "file" and (size := target.size()) < temporary.size() and target.readable() == target:
+            if target.kind() == "file" and (size := target.size()) < temporary.size() and not target.pointer.kind():
                 start = max(0, size - 4096)
                 if target.read(start) == temporary.read(start, size - start) and not target.can_replace():
                     found.append(target)
@@ -378,7 +297,7 @@ def clear_temporaries(folder: StoragePath, pattern: str) -> None:
         if not target.is_locked():
             target.remove()
     for temporary, target in temporaries(folder, pattern):
-        if not temporary.is_locked() and target.readable() != temporary:
+        if not temporary.is_locked() and not target.pointer.kind():
             temporary.remove()
 
 
@@ -398,7 +317,11 @@ def not_replaced(place: StoragePath, instead: StoragePath) -> CheckpointError:
 @contextlib.contextmanager
 def wrap_errors(done: str, place: StoragePath | str) -> Iterator[None]:
     """Turn an error of the file system, torch or pickle into a CheckpointError: "PLACE could not be DONE"."""
-    with errors_without_secrets(place.url if isinstance(place, StoragePath) else place):
+    with contextlib.ExitStack() as stack:
+        if "://" in (url := place.url if isinstance(place, StoragePath) else place):
+            from fabric._storage.url_secrets import errors_without_secrets
+
+            stack.enter_context(errors_without_secrets(url))
         try:
             yield
         except (FabricError, Warning):

@@ -69,7 +69,7 @@ def test_a_signed_url(site, tmp_path):
     fabric.load_raw(site("model.pt"), model)
     assert torch.equal(model.weight, saved["weight"])
     (tmp_path / "text").write_text("no checkpoint")
-    calls = [lambda: fabric.load_raw(site("model.pt"), torch.nn.Linear(3, 3)), lambda: fabric.load(Path(site("a")))]
+    calls = [lambda: fabric.load(site("model.pt"), {"weight": model.bias}), lambda: fabric.load(Path(site("a")))]
     for url in map(site, ("missing", "broken", "text")):
         calls += [lambda url=url: fabric.load(url), lambda url=url: fabric.load_raw(url, model)]
         calls += [lambda url=url: fabric.save(url, {}), lambda url=url: fabric.checkpoint(url, {}, step=1)]

@@ -10,6 +10,7 @@ from fabric._checkpoint.rank_zero import on_rank_zero
 from fabric._checkpoint.sharded import folder, manifest, torch_folder
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import shards
+from fabric._storage import pointers
 from fabric._storage.paths import StoragePath
 from fabric.errors import CheckpointError, CheckpointNotFoundError
 
@@ -77,7 +78,7 @@ def _is_folder(place: StoragePath) -> bool:
 
 def _is_foreign(place: StoragePath) -> bool:
     """Whether a folder is torch's or Lightning's. One of fabric's own is not listed, since it may hold many files."""
-    return not (place / manifest.NAME).readable().kind() and torch_folder.holds_checkpoint(place)
+    return not pointers.readable(place / manifest.NAME).kind() and torch_folder.holds_checkpoint(place)
 
 
 def is_foreign_folder(place: StoragePath) -> bool:
@@ -87,7 +88,7 @@ def is_foreign_folder(place: StoragePath) -> bool:
 
 def verify(place: StoragePath, rank: int = 0, ranks: int = 1) -> bool:
     """Raise if a file that this rank checks is damaged. Returns whether it had checksums to check."""
-    place = place.readable()
+    place = pointers.readable(place)
     if _is_folder(place):
         if _is_foreign(place):
             return False
@@ -107,7 +108,7 @@ def read(
 
     `weights_only` is for the values that torch's own writer pickles among the shards.
     """
-    place = place.readable()
+    place = pointers.readable(place)
     if not _is_folder(place):
         saved = without_dtensors(read_file(place), place)
     elif _is_foreign(place):
@@ -122,7 +123,7 @@ def read(
 def identity(place: StoragePath) -> Any:
     """A value that changes when a save replaces or deletes the checkpoint."""
     try:
-        place = place.readable()
+        place = pointers.readable(place)
         return manifest.read(place)["save"] if _is_folder(place) else single_file.ending(place)
     except (CheckpointError, OSError, ValueError):  # the load itself says what is wrong; a web server may not seek
         return None

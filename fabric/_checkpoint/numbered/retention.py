@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fabric._checkpoint.format import single_file
 from fabric._checkpoint.sharded import commit_protocol, manifest
+from fabric._storage import pointers
 from fabric._storage.paths import StoragePath, clear_temporaries, partial_copies
 from fabric.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 
@@ -44,7 +45,7 @@ def listing(folder: StoragePath) -> list[Entry]:
         raise ConfigError(
             f"{folder} is one checkpoint or file, not a folder of numbered ones. Use fabric.load() or save()."
         )
-    names = set(folder.readable_names())
+    names = set(pointers.readable_names(folder))
     matches = filter(None, (re.fullmatch(NAME, name, re.ASCII) for name in names if name + _SUPERSEDED not in names))
     return sorted((Entry(int(match[1]), not match[2], match[3] == "shards") for match in matches), reverse=True)
 
@@ -166,7 +167,9 @@ def _is_committed(folder: StoragePath, entry: Entry) -> bool:
     """Whether fabric has finished writing this. Its name does not prove that."""
     place = folder / entry.name
     try:
-        return manifest.holds_checkpoint(place) if entry.is_sharded else single_file.has_checksum(place.readable())
+        if entry.is_sharded:
+            return manifest.holds_checkpoint(place)
+        return single_file.has_checksum(pointers.readable(place))
     except FileNotFoundError:  # another job has just deleted it
         return False
 
@@ -182,4 +185,4 @@ def _delete(folder: StoragePath, entry: Entry) -> None:
     if entry.is_sharded:
         commit_protocol.delete(folder / entry.name)
     else:
-        (folder / entry.name).remove_with_pointer()
+        pointers.remove_with_pointer(folder / entry.name)

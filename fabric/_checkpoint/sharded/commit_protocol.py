@@ -22,6 +22,7 @@ import time
 from collections.abc import Iterator
 
 from fabric._checkpoint.sharded import manifest
+from fabric._storage import local_files, pointers
 from fabric._storage.paths import StoragePath, partial_copies, temporary_for
 from fabric.errors import CheckpointError, DamagedCheckpointError, IncompleteCheckpointError
 
@@ -40,7 +41,7 @@ def under_way(folder: StoragePath, save: str) -> Iterator[None]:
     try:
         with _marker(folder, save).create():
             pass
-        with _marker(folder, save).locked():
+        with _locked(_marker(folder, save)):
             yield
     except BaseException:
         with contextlib.suppress(OSError):  # the failure that led here is the one to report
@@ -74,7 +75,7 @@ def check_not_cancelled(folder: StoragePath, save: str) -> None:
 
 def is_unfinished(folder: StoragePath) -> bool:
     """Whether it is certain that no save to this folder has been committed."""
-    names = folder.readable_names()
+    names = pointers.readable_names(folder)
     if manifest.METADATA in names or (manifest.NAME in names and not _partial_manifest(folder)):
         return False
     return all(map(_is_marked, _files_by_save(folder).values()))
@@ -95,7 +96,7 @@ def delete(folder: StoragePath) -> None:
         folder.remove()
         return
     for name in (manifest.NAME, manifest.METADATA):
-        (folder / name).remove_with_pointer()
+        pointers.remove_with_pointer(folder / name)
     _cancel_killed(folder)
     _remove_ended(folder, is_deleted=True)
     folder.remove_if_empty()
@@ -103,6 +104,16 @@ def delete(folder: StoragePath) -> None:
 
 def _marker(folder: StoragePath, save: str) -> StoragePath:
     return folder / f".saving_{save}"
+
+
+@contextlib.contextmanager
+def _locked(marker: StoragePath) -> Iterator[None]:
+    """Show that a save is alive, where there are locks. A lock ends with its process."""
+    with contextlib.ExitStack() as stack:
+        if marker.local:
+            with contextlib.suppress(OSError):
+                local_files.lock(stack.enter_context(open(marker.path, "r+b")))
+        yield
 
 
 def _is_marked(names: list[str]) -> bool:
@@ -156,7 +167,7 @@ def _withdraw_manifest(folder: StoragePath, save: str, failed: str | None) -> bo
     temporary = temporary_for(folder / manifest.NAME, save)
     if not temporary.kind():
         return True
-    if (folder / manifest.NAME).readable() == temporary.resolved():
+    if pointers.readable(folder / manifest.NAME) == temporary.resolved():
         return False  # it is the manifest, behind an earlier release's pointer
     # A rename of a deleted file fails, but a copy that has begun goes on.
     may_be_copied = save != failed and not (folder.local and (folder / manifest.NAME).can_replace())

@@ -25,6 +25,7 @@ from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero
 from fabric._checkpoint.sharded import commit_protocol, manifest, shard_index, shard_owners
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import shards, tree
+from fabric._storage import pointers
 from fabric._storage.checksums import Writer
 from fabric._storage.paths import StoragePath, damaged, not_replaced
 from fabric.errors import CheckpointError, DamagedCheckpointError
@@ -116,7 +117,7 @@ def _prepare(folder: StoragePath, values: Any) -> tuple[bool, str | None]:
     """
     check_nesting(values)
     commit_protocol.remove_unfinished(folder)
-    names = folder.readable_names()
+    names = pointers.readable_names(folder)
     if manifest.NAME in names and not manifest.holds_checkpoint(folder):
         raise CheckpointError(f"{folder} has a {manifest.NAME} that is not a checkpoint's. Give a folder of its own.")
     is_free = manifest.NAME not in names or (folder / manifest.NAME).can_replace()

@@ -9,6 +9,7 @@ import zlib
 from typing import Any
 
 from fabric._checkpoint.format.version import VERSION, check_version
+from fabric._storage import pointers
 from fabric._storage.checksums import checksum
 from fabric._storage.paths import StoragePath, damaged
 from fabric.errors import IncompleteCheckpointError
@@ -30,7 +31,7 @@ def _with_checksum(manifest: dict[str, Any]) -> bytes:
 
 def read(folder: StoragePath) -> dict[str, Any]:
     """The manifest, checked against its own checksum."""
-    place = (folder / NAME).readable()
+    place = pointers.readable(folder / NAME)
     if not place.kind():
         if any(name.endswith((".safetensors", ".bin")) for name in folder.names()):
             raise IncompleteCheckpointError(
@@ -101,5 +102,5 @@ def is_intact(folder: StoragePath, manifest: dict[str, Any], name: str) -> bool:
 
 def holds_checkpoint(folder: StoragePath) -> bool:
     """Whether a save to this folder was committed, whatever has become of it since."""
-    names = folder.readable_names()
+    names = pointers.readable_names(folder)
     return NAME in names and any(map(SAVE_FILE.fullmatch, names))
