@@ -105,7 +105,6 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*weights_only=False")
 @on_ranks(["cuda", "npu", "cuda-fsdp2"])
 def test_tensors_return_to_where_they_were_saved(fabric, tmp_path):
     on_device, on_cpu = torch.ones(2, device=fabric.device), torch.zeros(3)

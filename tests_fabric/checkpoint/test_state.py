@@ -148,7 +148,7 @@ def test_keys_that_a_modules_own_code_renames_count_as_matching(tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_a_scripts_usual_values_load_and_other_objects_need_permission(kind, tmp_path):
     fabric, allowed = alone(kind), set(torch.serialization.get_safe_globals())
-    scalars = [np.mean([0.5, 1.0]), np.float32(2), np.int64(3), np.bool_(True)]
+    scalars = [np.mean([0.5, 1.0]), np.float32(2), np.int64(3), np.bool_(True), np.str_("é"), torch.__version__]
     usual = {"args": argparse.Namespace(lr=1, out=Path("x")), "scalars": scalars}
     fabric.save(tmp_path / "a", usual)
     loaded = fabric.load(tmp_path / "a")

@@ -20,15 +20,18 @@ _LOCK = threading.Lock()
 
 def _numpy_scalar(dtype: Any, data: Any) -> Any:
     """Stands in for NumPy's own function, which in some versions unpickles the data of an object."""
+    if isinstance(dtype, np.dtype) and dtype.char == "U" and isinstance(data, bytes):
+        return np.str_(data.decode("utf-32-be" if dtype.byteorder == ">" else "utf-32-le"))
     if not isinstance(dtype, np.dtype) or dtype.char not in _NUMBER_CODES or not isinstance(data, bytes):
-        raise pickle.UnpicklingError("a NumPy scalar is not a number")
+        raise pickle.UnpicklingError("a NumPy scalar is neither a number nor a string")
     return np.frombuffer(data, dtype)[0]
 
 
 _ALLOWED: list[Any] = [
     argparse.Namespace,
+    type(torch.__version__),
     np.dtype,
-    *{type(np.dtype(code)) for code in _NUMBER_CODES},
+    *{type(np.dtype(code)) for code in _NUMBER_CODES + "U"},
     *((_numpy_scalar, f"numpy.{module}.multiarray.scalar") for module in ("core", "_core")),
     *(
         (kind, f"{module}.{kind.__name__}")
