@@ -178,3 +178,10 @@ def test_an_optimizer_with_unused_parameters_is_no_share(tmp_path):
     torch.save(saved, tmp_path / "a")
     alone().load_raw(tmp_path / "a", optimizer := plain_state()["optimizer"])
     assert_same(optimizer.state_dict()["state"], saved["state"])
+
+
+@on_ranks(["ddp3", "fsdp3"])
+def test_a_state_dict_that_only_rank_zero_gave_loads_on_every_rank(fabric, tmp_path):
+    fabric.save(tmp_path / "a", {"model": fabric.full_state_dict(fabric.setup(tiny_lm(1)))})
+    fabric.load(tmp_path / "a", {"model": (model := tiny_lm(2))}, strict=False)
+    assert_same(weights(model), weights(tiny_lm(1)))

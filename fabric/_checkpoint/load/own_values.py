@@ -1,8 +1,12 @@
-"""Giving each rank the values that it saved itself, in place of rank 0's. `rank_values.py` records them."""
+"""Giving each rank the values that it saved itself, in place of rank 0's. `save/rank_values.py` records them."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
+from fabric._checkpoint.format import tensors
 from fabric._checkpoint.format.nesting import check_nesting
 from fabric._checkpoint.load.staging import Source
 from fabric._checkpoint.state import records
@@ -13,9 +17,11 @@ from fabric._core.tensors import tree
 def tree_of_this_rank(source: Source, state: Mapping[str, Any]) -> Any:
     """The checkpoint's tree with this rank's own values. On another number of ranks it is rank 0's, with a warning."""
     saved, comm = source.saved, source.strategy.comm
-    by_rank = getattr(saved, records.RANK_VALUES, [])
+    check_nesting(by_rank := getattr(saved, records.RANK_VALUES, []))
+    # A rank that gave no state dict, as after `full_state_dict`, loads rank 0's into its model or optimizer.
+    trained = {*tensors.instances_of(nn.Module, state), *tensors.instances_of(Optimizer, state)}
+    by_rank = [{at: own for at, own in one.items() if at not in trained or own} for one in by_rank]
     if len(by_rank) == comm.size:
-        check_nesting(by_rank[comm.rank])
         return _with_values(saved, by_rank[comm.rank])
     paths = dict.fromkeys(path for own in by_rank for path in own if path[0] in (state or saved))
     if paths and comm.rank == 0:
