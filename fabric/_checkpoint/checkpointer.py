@@ -13,9 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fabric._checkpoint.format import single_file_writer
-from fabric._checkpoint.rank_zero import on_rank_zero, rank_zero_path
-from fabric._checkpoint.save import rank_values
-from fabric._checkpoint.save.agreement import disagreement
+from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero, rank_zero_path
+from fabric._checkpoint.save.agreement import disagreement, other_values_differ
 from fabric._checkpoint.save.gathering import gather_to_rank_zero
 from fabric._checkpoint.state import records
 from fabric._checkpoint.state.capture import Capture, Filter, check_state
@@ -43,11 +42,11 @@ class Checkpointer:
         self._background: Background | None = None
 
     def save(self, path: Any, state: Mapping[str, Any], filter: Filter | None, blocking: bool) -> Future[None] | None:
-        check_state(state, filter)
+        check_state(state)
         with self.comm.long_call("save"):
             self.finish_background()
             with self.path_to_write(path) as place, wrap_errors("saved", place):
-                return self.save_at(place, state, filter, blocking)
+                return self.save_at(place, state, filter, blocking, spares_old=True)
 
     def save_at(
         self,
@@ -56,26 +55,39 @@ class Checkpointer:
         filter: Filter | None,
         blocking: bool,
         after_commit: Callable[[], None] = lambda: None,
+        spares_old: bool = False,
     ) -> Future[None] | None:
-        """Capture the state, compare the ranks, and write. Unless it is refused, rank 0 then calls `after_commit`."""
-        on_rank_zero(self.comm, lambda: _check_target(place, self.strategy.sharded_checkpoints))
+        """Capture the state, compare the ranks, and write. Unless it is refused, rank 0 then calls `after_commit`.
+
+        With `spares_old`, weights that have become NaN are refused if they would replace a checkpoint.
+        """
+        exists = from_rank_zero(self.comm, lambda: _check_target(place, self.strategy.sharded_checkpoints))
         capture = Capture(self.engine, self._loaders)
         saved = capture.run(state)
         mismatch = disagreement(self.engine, capture)
+        refusal: Exception | None = MismatchError(mismatch) if mismatch else None
+        if exists and spares_old and not refusal:
+            from fabric._checkpoint.save.finite import refusal_to_replace
+
+            refusal = refusal_to_replace(place, state, saved, self.engine)
         omitted: dict[str, Any] = {}
         lost_training = None
-        if filter:
+        if filter is not None:
             from fabric._checkpoint.save.filtering import apply_filter
 
             saved, omitted, lost_training = apply_filter(saved, state, filter, self.set_up_optimizers(), self.comm)
         layouts = records.layouts(saved, self.strategy.root_device)
-        by_rank = rank_values.gather(saved, capture.job_paths, layouts, self.comm)
+        by_rank = []
+        if other_values_differ(saved, capture.job_paths, self.comm):
+            from fabric._checkpoint.save import rank_values
+
+            by_rank = rank_values.gather(saved, capture.job_paths, layouts, self.comm)
         saved = records.attach(saved, layouts, records.parameter_names(state), omitted, by_rank)
 
-        if mismatch:
+        if refusal:
             self._write(refused(place), saved)
-            raise MismatchError(
-                f"{mismatch}\nThe earlier checkpoints are untouched. This state, with the lowest rank's values, is in "
+            raise type(refusal)(
+                f"{refusal}\nThe earlier checkpoints are untouched. This state, with the lowest rank's values, is in "
                 f"{refused(place)}, which fabric.load() reads."
             )
         if lost_training:
@@ -112,9 +124,8 @@ class Checkpointer:
             return None
         from fabric._checkpoint.save.background import Background
 
-        background = self._background = self._background or Background(strategy.accelerator.pins_memory)
+        background = self._background = self._background or Background(strategy)
         plan, values = self.comm.run_or_raise_all(lambda: background.snapshot((plan, values)))
-        strategy.accelerator.wait(strategy.root_device)  # the snapshot's copies from the device are asynchronous
         return background.start(self.comm.for_background(write))
 
     def load(
@@ -190,8 +201,8 @@ def check_module(call: str, model: Any) -> None:
         raise ConfigError(f"{call} takes a torch.nn.Module as the model, but got a {type(model).__name__}.")
 
 
-def _check_target(place: StoragePath, sharded: bool) -> None:
-    """Raise if saving to `place` would destroy something that is not a checkpoint of this kind."""
+def _check_target(place: StoragePath, sharded: bool) -> bool:
+    """Whether anything is at `place`. Raises if it is not a checkpoint of this kind, which a save may replace."""
     kind = place.kind()
     if place.name.endswith(".safetensors"):
         raise ConfigError(
@@ -204,3 +215,4 @@ def _check_target(place: StoragePath, sharded: bool) -> None:
             f"{place} is {there}, but this strategy saves a {'folder' if sharded else 'single file'}. "
             "Give another path."
         )
+    return kind is not None

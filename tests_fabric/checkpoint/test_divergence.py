@@ -9,7 +9,8 @@ from torch import nn
 from fabric._checkpoint.save.divergence import diverged_parameters
 from fabric._checkpoint.save.finite import has_finite_weights
 from fabric._core.tensors import shards
-from fabric.errors import MismatchError
+from fabric.errors import CheckpointError, MismatchError
+from tests_fabric.helpers.checkpoints import alone
 from tests_fabric.helpers.costs import device_memory, host_waits
 from tests_fabric.helpers.harness import XLA, assert_same, on_ranks, seeded, tiny_lm, weights
 
@@ -114,3 +115,29 @@ def test_all_ranks_learn_of_a_trained_weight_that_is_not_finite(fabric):
         write(optimizer.param_groups[0]["params"][0], value)
         for state in ({"model": model}, {"model": model.state_dict()}):
             assert has_finite_weights(state, fabric._engine) == (value == 3e38)
+
+
+def test_a_running_variance_counts_as_a_weight():
+    norm = nn.BatchNorm1d(2)
+    norm.running_var[0] = torch.nan
+    assert not has_finite_weights({"model": nn.Sequential(norm)}, alone()._checkpointer_for({}).engine)
+
+
+@on_ranks(["single", "fsdp3"])
+def test_nan_weights_do_not_replace_a_checkpoint(fabric, tmp_path):
+    model, path = fabric.setup(tiny_lm()), tmp_path / "last"
+    optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters()))
+    weight = shards.to_local(optimizer.param_groups[0]["params"][0].detach())
+    weight[0, 0] = -torch.inf  # a mask
+    for _ in range(2):
+        fabric.save(path, {"model": model})
+    best = fabric.full_state_dict(model)
+
+    weight[0, 0] = torch.nan
+    for state in ({"model": model}, {"model": model.state_dict()}):
+        with pytest.raises(CheckpointError, match=r"(?s)hold NaN.*last\.refused"):
+            fabric.save(path, state)
+    fabric.save(tmp_path / "new", {"model": model})
+    fabric.save(tmp_path / "new", {"model": best, "loss": torch.tensor(torch.nan)})
+    fabric.load(path, {"model": model})
+    assert not any(shards.to_local(parameter).isnan().any() for parameter in model.parameters())

@@ -6,7 +6,13 @@ MAX_DEPTH = 100
 MAX_REPEATS = 10**7
 """A pickle stores a list once, however many lists hold it, so a few hundred bytes can stand for 2**60 items."""
 _CONTAINERS = (dict, list, tuple)
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _TOO_DEEP = f"its dicts, lists and tuples are nested more than {MAX_DEPTH} deep"
+
+
+def is_flat(node: Any) -> bool:
+    """Whether this is a list of only numbers and strings, such as a history of losses, which a walk can skip."""
+    return type(node) is list and SCALARS.issuperset(map(type, node))
 
 
 def check_nesting(root: Any) -> None:
@@ -26,7 +32,7 @@ def check_nesting(root: Any) -> None:
                 raise ValueError(f"it repeats the same dicts, lists and tuples for more than {MAX_REPEATS:,} items")
             return known
         measured[id(node)] = None
-        items = dict.values(node) if isinstance(node, dict) else node
+        items = dict.values(node) if isinstance(node, dict) else () if is_flat(node) else node
         inner = [measure(item, depth + 1) for item in items if isinstance(item, _CONTAINERS)]
         known = 1 + max((levels for levels, _ in inner), default=0), len(node) + sum(count for _, count in inner)
         measured[id(node)] = known

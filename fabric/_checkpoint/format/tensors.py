@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fabric._checkpoint.format.nesting import SCALARS, is_flat
 from fabric._core.tensors import quantized, shards, tree
 from fabric._core.tensors.packing import TensorPickler, unpack
-from fabric._parallel.placement import is_deferred
 
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class UnreadTensor:
@@ -33,7 +32,7 @@ def instances_of(kind: type[T], node: Any, path: tree.Path = ()) -> dict[tree.Pa
         return {path: node}
     found: dict[tree.Path, T] = {}
     for key, value in tree.children(node) or ():
-        if type(value) not in _SCALARS:
+        if type(value) not in SCALARS and not is_flat(value):
             found |= instances_of(kind, value, (*path, key))
     return found
 
@@ -47,7 +46,7 @@ def map_with_paths(function: Callable[[tree.Path, Any], Any], node: Any, path: t
         return _map_inside_object(function, node, path)
     changed = False
     for position, (key, value) in enumerate(items):
-        if type(value) not in _SCALARS:
+        if type(value) not in SCALARS and not is_flat(value):
             mapped = map_with_paths(function, value, (*path, key))
             items[position] = key, mapped
             changed = changed or mapped is not value
@@ -55,7 +54,7 @@ def map_with_paths(function: Callable[[tree.Path, Any], Any], node: Any, path: t
 
 
 def _map_inside_object(function: Callable[[tree.Path, Any], Any], node: Any, path: tree.Path) -> Any:
-    if type(node) in _SCALARS or isinstance(node, np.ndarray | np.generic):
+    if type(node) in SCALARS or isinstance(node, np.ndarray | np.generic):
         return node
     try:
         pickler = TensorPickler(node)
@@ -102,13 +101,3 @@ def read_tensor(saved: Any, copy_mapped: bool) -> Tensor:
 def read_all(saved: Any, copy_mapped: bool) -> Any:
     """A saved tree, with `read_tensor` applied to each of its tensors."""
     return map_once(lambda tensor: read_tensor(tensor, copy_mapped), saved)
-
-
-def memory_key(tensor: Tensor) -> Any:
-    """A value that is equal for two views of the same memory, such as a state dict gives for tied weights."""
-    if is_deferred(tensor):
-        return id(tensor)
-    has_pointer = tensor.device.type not in ("meta", "xla") and tensor.layout == torch.strided and tensor.numel()
-    if not has_pointer or not tensor.data_ptr():  # a subclass that wraps other tensors has a null pointer
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -24,7 +24,9 @@ from fabric._checkpoint.format.lazy_tensor import LazyTensor
 from fabric._checkpoint.load.restorer import Restorer
 from fabric._checkpoint.load.staging import Source, Staged, is_on_device
 from fabric._checkpoint.load.ties import check_ties
-from fabric._checkpoint.state.capture import live_state_dict, metric_states, without_compile_prefix
+from fabric._checkpoint.state.capture import live_state_dict, without_compile_prefix
+from fabric._checkpoint.state.metrics import metric_states
+from fabric._checkpoint.state.views import memory_key
 from fabric._core.tensors import quantized, shards, torch_private, tree
 from fabric._core.tensors.torch_private import without_wrapper_names
 from fabric._parallel.placement import is_deferred, is_empty
@@ -122,11 +124,11 @@ class ModuleRestorer(Restorer):
     def _read(self, live: dict[str, Any], found: dict[str, Any], with_own_code: tuple[str, ...]) -> None:
         source, module = self._source, self._module
         torch_private.copy_state_dict_metadata(self._saved, self._values)
-        registered = {_memory_key(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        registered = {_local_memory_key(tensor) for tensor in (*module.parameters(), *module.buffers())}
         live = metric_states(module) | live
         for key, value in found.items():
             has_own_code = str(key).startswith(with_own_code)
-            is_registered = isinstance(live.get(key), Tensor) and _memory_key(live[key]) in registered
+            is_registered = isinstance(live.get(key), Tensor) and _local_memory_key(live[key]) in registered
             if has_own_code and not is_registered:  # extra state, which that code keeps on the device that it is given
                 self._values[key] = source.stage(value, live.get(key), (*self._path, without_compile_prefix(str(key))))
             elif key not in live:
@@ -232,8 +234,8 @@ class ModuleRestorer(Restorer):
             if tensor.is_meta and not shards.is_sharded(tensor) and not is_deferred(tensor):
                 values = self._values[key]
                 # Weights that were tied when saved, and are not tied here, must not share memory.
-                must_copy = tensors.memory_key(values) in used
-                used.add(tensors.memory_key(values))
+                must_copy = memory_key(values) in used
+                used.add(memory_key(values))
                 _swap_in(tensor, values.to(tensor.dtype, copy=must_copy))
                 self._values[key] = tensor.detach()
 
@@ -282,8 +284,8 @@ def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(), *module.named_buffers()]
 
 
-def _memory_key(tensor: Tensor) -> Any:
-    return id(tensor) if nn.parameter.is_lazy(tensor) else tensors.memory_key(shards.to_local(tensor))
+def _local_memory_key(tensor: Tensor) -> Any:
+    return id(tensor) if nn.parameter.is_lazy(tensor) else memory_key(shards.to_local(tensor))
 
 
 def _is_plain(value: Any) -> bool:

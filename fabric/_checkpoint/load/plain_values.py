@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._checkpoint.format import tensors
 from fabric._checkpoint.load.modules import ModuleRestorer
 from fabric._checkpoint.load.restorer import Restorer
 from fabric._checkpoint.load.staging import Source, Staged
+from fabric._checkpoint.state.views import memory_key
 from fabric._core.tensors import shards, tree
 
 
@@ -58,7 +58,7 @@ class ValuesRestorer(Restorer):
     @override
     def apply(self) -> None:
         loaded = (tensor for module in self._modules for tensor in module.targets.values())
-        self._filled = {tensors.memory_key(shards.to_local(tensor)): tensor for tensor in loaded}
+        self._filled = {memory_key(shards.to_local(tensor)): tensor for tensor in loaded}
         for (container, key, _, _), staged in zip(self._entries, self._staged, strict=True):
             if isinstance(container, MutableMapping | list):
                 self._assign(container, key, staged)
@@ -75,7 +75,7 @@ class ValuesRestorer(Restorer):
     def _fill(self, value: Any, staged: Staged) -> bool:
         """Put the saved value into `value` itself. Returns False if that cannot hold it."""
         saved = staged.values
-        key = tensors.memory_key(value) if isinstance(value, Tensor) else id(value)
+        key = memory_key(value) if isinstance(value, Tensor) else id(value)
         if key in self._filled:
             return False
         if isinstance(value, Tensor) and isinstance(saved, Tensor) and _can_copy(value, saved):

@@ -53,7 +53,7 @@ class NumberedRun:
     ) -> Future[None] | None:
         step = whole_number("step", step, least=0)
         keep = None if keep is None else whole_number("keep", keep)
-        check_state(state, filter)
+        check_state(state)
         checkpointer = self._checkpointer
         with self._comm.long_call("checkpoint"):
             checkpointer.finish_background()

@@ -1,14 +1,18 @@
-"""Checking at a save that the ranks still train one model: with equal hyperparameters, and on equal replicas."""
+"""Comparing the ranks at a save. Hyperparameters and replicas must be equal, and other values may differ."""
 
+import hashlib
+import pickle
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from fabric._checkpoint.save.divergence import diverged_tensors
+from fabric._checkpoint.save.divergence import checksums, diverged_tensors
 from fabric._checkpoint.state.capture import KERNEL_OPTIONS, Capture
-from fabric._core.tensors import shards
+from fabric._comm.communicator import Communicator
+from fabric._core.tensors import shards, tree
+from fabric._core.tensors.packing import TensorPickler
 from fabric._step.engine import GradientEngine
 from fabric._step.gradients.registry import OptimizerRecord
 from fabric.strategies import Strategy
@@ -35,6 +39,23 @@ def disagreement(engine: GradientEngine, capture: Capture) -> str | None:
         "faulty device: fabric.diverged_parameters(model) checks this at any step. A tensor that each rank updates "
         "by itself belongs in a buffer."
     )
+
+
+def other_values_differ(saved: Any, job_paths: Collection[tree.Path], comm: Communicator) -> bool:
+    """Whether the ranks' trees may differ outside of `job_paths`. All ranks call this, and get the same answer."""
+    parents = {path[:length] for path in job_paths for length in range(len(path))}
+
+    def own_part(node: Any, path: tree.Path) -> Any:
+        if path in parents:
+            return [(key, own_part(value, (*path, key))) for key, value in tree.children(node) or ()]
+        return None if path in job_paths else node
+
+    def digest() -> bytes:
+        own = TensorPickler(own_part(saved, ()))
+        sums = checksums({number: one for number, one in enumerate(own.tensors) if not shards.is_sharded(one)})
+        return hashlib.blake2b(own.skeleton + pickle.dumps(sums), digest_size=8).digest()
+
+    return comm.size > 1 and len(comm.distinct_objects(comm.run_or_raise_all(digest))) > 1
 
 
 def _differing_hyperparameter(records: Collection[OptimizerRecord], strategy: Strategy) -> str | None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._checkpoint.format.tensors import memory_key
+from fabric._checkpoint.state.views import memory_key
 from fabric._core.process import exit_hooks
 from fabric._core.tensors import tree
 from fabric._core.tensors.packing import pack, unpack
+from fabric.strategies import Strategy
 
 
 class _Save(Future[None]):
@@ -64,8 +65,8 @@ def _detach_parameter(_: tree.Path, leaf: Any) -> Any:
 class Background:
     """Runs background saves. At most one is under way, so its buffers are free when the next begins."""
 
-    def __init__(self, pinned: bool) -> None:
-        self._pinned = pinned
+    def __init__(self, strategy: Strategy) -> None:
+        self._accelerator, self._device = strategy.accelerator, strategy.root_device
         self._buffers: dict[Any, list[Tensor]] = {}
         self._save: _Save | None = None
         self._unseen: set[_Save] = set()
@@ -78,7 +79,7 @@ class Background:
         copies: dict[Any, Tensor] = {}
         for tensor in tensors:
             if (key := memory_key(tensor)) not in copies:
-                pin = self._pinned and not tensor.is_cpu
+                pin = self._accelerator.pins_memory and not tensor.is_cpu
                 kind = tensor.shape, tensor.dtype, pin
                 if spare.get(kind):
                     buffer = spare[kind].pop()
@@ -87,6 +88,7 @@ class Background:
                         buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin)
                 copies[key] = buffer.copy_(tensor, non_blocking=pin)
                 self._buffers.setdefault(kind, []).append(buffer)
+        self._accelerator.wait(self._device)  # the copies from the device are asynchronous
         return unpack(skeleton, [copies[memory_key(tensor)] for tensor in tensors])
 
     def start(self, write: Callable[[], None]) -> Future[None]:

@@ -18,6 +18,7 @@ from fabric._core.tensors.torch_private import copy_state_dict_metadata, without
 from fabric._parallel.optimizers.step import parameters_of, state_of
 from fabric._quantization.find import weight_keys
 from fabric._step.module import original
+from fabric.errors import ConfigError
 
 
 def apply_filter(
@@ -42,7 +43,17 @@ def apply_filter(
     return kept, omissions.as_record(), None
 
 
+def _check_filter(filter: Any, state: Mapping[str, Any]) -> None:
+    if not (isinstance(filter, Mapping) and all(map(callable, filter.values()))):
+        raise ConfigError(
+            f"filter={filter!r} is not valid. Give a dict from keys of the state to functions of (name, value)."
+        )
+    if unknown := [key for key in filter if key not in state]:
+        raise ConfigError(f"The filter has the key {unknown[0]!r}, which the state lacks. Its keys are {list(state)}.")
+
+
 def _filtered(saved: dict[str, Any], state: Mapping[str, Any], filter: Filter) -> tuple[dict[str, Any], Omissions]:
+    _check_filter(filter, state)
     kept, omissions = dict(saved), Omissions()
     for key, keep in filter.items():
         if isinstance(saved[key], Mapping):

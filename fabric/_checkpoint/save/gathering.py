@@ -8,8 +8,6 @@ from torch import Tensor, nn
 from fabric._checkpoint.format import tensors
 from fabric._core.tensors import shards
 
-_MAX_SLICES = 8
-
 
 def gather_to_rank_zero(saved: Any, is_rank_zero: bool, background: bool) -> Any:
     """On rank 0, the tree with full CPU tensors. On other ranks, None. All ranks call this.
@@ -40,26 +38,7 @@ def gather_copies(saved: Any, is_rank_zero: bool) -> Any:
 def gather_tensor(tensor: Tensor, is_rank_zero: bool) -> Tensor:
     """On rank 0, the full tensor on the CPU. The other ranks, which call this too, get their own tensor back."""
     if shards.is_sharded(tensor):
-        return _gather_dtensor(tensor, is_rank_zero)
+        from fabric._checkpoint.save.gathering_shards import gather_dtensor
+
+        return gather_dtensor(tensor, is_rank_zero)
     return tensors.to_device(tensor, tensors.CPU) if is_rank_zero else tensor
-
-
-def _gather_dtensor(tensor: Any, is_rank_zero: bool) -> Tensor:
-    """All-gather in slices of a dimension that is not sharded, so that a device never holds all of a large tensor."""
-    unsharded_dims = [dim for dim in range(tensor.dim()) if dim not in shards.shard_dims(tensor)]
-    if not unsharded_dims or not tensor.numel() or tensor.device_mesh.device_type == "cpu":
-        full = shards.full_tensor(tensor)
-        return full.cpu() if is_rank_zero else tensor
-    dim = max(unsharded_dims, key=tensor.size)
-    slices = []
-    for local in shards.to_local(tensor).detach().chunk(_MAX_SLICES, dim):
-        shape = list(tensor.shape)
-        shape[dim] = local.size(dim)
-        meta = torch.empty(shape, device="meta")
-        part = type(tensor).from_local(
-            local.contiguous(), tensor.device_mesh, tensor.placements, shape=meta.shape, stride=meta.stride()
-        )
-        full = part.full_tensor()
-        if is_rank_zero:
-            slices.append(full.cpu())
-    return torch.cat(slices, dim) if is_rank_zero else tensor

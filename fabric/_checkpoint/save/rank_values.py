@@ -24,8 +24,6 @@ def gather(
     The entries at `job_paths`, and DTensors, are one for the whole job, and are not compared. `layouts` gains those of
     the tensors that only other ranks have.
     """
-    if comm.size == 1:
-        return []
     values = comm.run_or_raise_all(lambda: _Values(saved, job_paths))
     rank_zeros, *others = comm.distinct_objects(values.digests)
     if not others:

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fabric._checkpoint.format import tensors
-from fabric._checkpoint.format.nesting import check_nesting
+from fabric._checkpoint.format.nesting import check_nesting, is_flat
 from fabric._checkpoint.format.version import KEY, VERSION
-from fabric._core.config.optional import is_instance
 from fabric._core.tensors import quantized, shards, tree
 from fabric._core.tensors.torch_private import uncompiled
 from fabric._data.loader import FabricLoader
@@ -55,23 +54,13 @@ def live_state_dict(module: nn.Module) -> Any:
     return module.state_dict()
 
 
-def metric_states(module: nn.Module) -> dict[str, Any]:
-    """The running sums of the torchmetrics in a module. Its state dict lacks them, yet `load_state_dict` takes them."""
-    return {
-        f"{path}.{name}".removeprefix("."): value
-        for path, metric in module.named_modules()
-        if is_instance(metric, "torchmetrics", "Metric")
-        for name, value in metric.metric_state.items()
-    }
-
-
 def optimizer_name(path: tree.Path) -> str:
     """An optimizer's key in `__fabric__`: its path in the state."""
     return "/".join(map(str, path))
 
 
-def check_state(state: Any, filter: Filter | None = None) -> None:
-    """Raise unless `state` is a dict that can be saved, and `filter` is valid for it."""
+def check_state(state: Any) -> None:
+    """Raise unless `state` is a dict that can be saved."""
     if not isinstance(state, Mapping):
         raise ConfigError(f"The state must be a dict, but is a {type(state).__name__}. Write {{'model': model}}, say.")
     if KEY in state:
@@ -80,19 +69,13 @@ def check_state(state: Any, filter: Filter | None = None) -> None:
         check_nesting(state)
     except ValueError as error:
         raise ConfigError(f"The state cannot be saved or loaded, since {error}.") from None
-    if filter is not None and not (isinstance(filter, Mapping) and all(map(callable, filter.values()))):
-        raise ConfigError(
-            f"filter={filter!r} is not valid. Give a dict from keys of the state to functions of (name, value)."
-        )
-    if unknown := [key for key in filter or () if key not in state]:
-        raise ConfigError(f"The filter has the key {unknown[0]!r}, which the state lacks. Its keys are {list(state)}.")
 
 
 class Capture:
     """The capture of one state. All ranks call `run`."""
 
     def __init__(self, engine: GradientEngine, loaders: LoaderSetup, with_metrics: bool = True) -> None:
-        """`with_metrics` adds the `metric_states` of the modules that were not set up."""
+        """`with_metrics` adds the running sums of the torchmetrics in modules that were not set up."""
         self._engine, self._strategy = engine, engine.strategy
         self._loaders, self._with_metrics = loaders, with_metrics
         self._set_up = {parameter for grad_sync in engine.registry.grad_syncs for parameter in grad_sync.parameters}
@@ -154,7 +137,7 @@ class Capture:
                 )
 
     def _capture(self, value: Any, path: tree.Path) -> Any:
-        if isinstance(value, int | float | str):
+        if isinstance(value, int | float | str) or is_flat(value):
             return value
         if isinstance(value, nn.Module):
             return self._capture_module(value, path)
@@ -189,6 +172,8 @@ class Capture:
                 self.job_paths.add((*path, without_compile_prefix(key)))
         saved = self._averaged(tree.map_tensors(self._detach, saved))
         if self._with_metrics and not set_up:
+            from fabric._checkpoint.state.metrics import metric_states
+
             saved.update(tree.map_tensors(self._detach, metric_states(module)))
         if any(key != without_compile_prefix(key) for key in saved):
             for key in list(saved):  # all of them, to keep their order
