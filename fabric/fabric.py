@@ -886,6 +886,8 @@ class Fabric:
     ) -> Future[None] | None:
         """Save a state. All ranks must call this. If the save fails or is killed, the old checkpoint is intact.
 
+        Weights that hold NaN or inf do not replace a checkpoint. They are saved beside it, and the call raises.
+
         Args:
             path: A path or an fsspec URL. A sharded checkpoint is a folder.
             state: Modules, optimizers, loaders, other objects that have `state_dict`, and plain values, at any depth.

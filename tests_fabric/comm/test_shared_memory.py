@@ -74,6 +74,7 @@ def test_gloo_serves_where_there_is_no_room(capfd):
     class Cramped(DDPStrategy):
         def connect(self, cluster):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            sys.dont_write_bytecode = True  # an import under the limit could leave a truncated .pyc
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
             return super().connect(cluster)
 

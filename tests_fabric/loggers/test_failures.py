@@ -61,7 +61,8 @@ def test_one_odd_row_does_not_spoil_the_rest(kind, read, tmp_path):
     assert first["file"].startswith("caf") and second["file"] == "b.jpg"
 
 
-def test_rows_that_a_full_disk_has_cut_are_written_once(tmp_path):
+def test_rows_that_a_full_disk_has_cut_are_written_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # an import under the limit would leave a truncated .pyc
     logger, limits = JSONLogger(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     for step in range(10):
         logger.log_metrics({"loss": 1}, step)
