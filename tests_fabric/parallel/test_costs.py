@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -152,7 +153,21 @@ def test_fsdp_gathers_in_16_bits_and_reduces_in_fp32():
     assert list(traffic(reduce_dtype=torch.bfloat16).values()) == [gathered / 2, reduced / 2]
 
 
+def _offload_waits_by_hand(fabric, layers):
+    """The waits of a backward pass alone."""
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+    for module in (*model, model):
+        fully_shard(module, mesh=fabric.strategy.device_mesh, offload_policy=CPUOffloadPolicy())
+    data = torch.ones(2, 4, device=fabric.device)
+    for _ in range(2):
+        model.zero_grad()
+        with host_waits() as waits:
+            model(data).sum().backward()
+    return waits
+
+
 def _offload_waits(fabric):
+    """For a small and a large model: how many more waits a whole step has than a backward pass by hand."""
     counts = []
     for layers in (2, 8):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
@@ -164,7 +179,7 @@ def _offload_waits(fabric):
                 fabric.clip_gradients(model, optimizer, max_norm=1)
                 optimizer.step()
                 optimizer.zero_grad()
-        counts.append(sum("wait for an event" not in wait for wait in waits))  # FSDP ends with one for each copy
+        counts.append(len(waits) - len(_offload_waits_by_hand(fabric, layers)))
     if fabric.strategy.precision.scales_loss:  # the shards have no hooks, and the pass must be noticed all the same
         with pytest.raises(UsageError, match="skips the loss scale"):
             model(data).sum().backward()
@@ -172,11 +187,12 @@ def _offload_waits(fabric):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_cpu_offload_makes_no_more_blocking_copies_for_a_larger_model(precision):
+@pytest.mark.parametrize(("precision", "allowed"), [("32-true", 2), ("16-mixed", 6)])
+def test_cpu_offload_adds_few_waits_to_those_of_fully_shard(precision, allowed):
+    """Clipping copies the norms to the device and the factor back. fp16 adds four waits for its overflow check."""
     job = Job(partial(FSDPStrategy, cpu_offload=True), 2, "cuda")
     for small, large in job.run(_offload_waits, precision=precision):
-        assert small == large
+        assert small == large <= allowed
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
