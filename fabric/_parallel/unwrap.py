@@ -34,7 +34,7 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 def without_hooks(modules: Iterable[nn.Module], packages: tuple[str, ...]) -> Iterator[None]:
     """A context in which the modules' hooks from these packages do nothing. They keep their order."""
     dicts = [hooks for module in modules for hooks in torch_private.hook_dicts(module).values()]
-    found = [(hooks, key, hook) for hooks in dicts for key, hook in hooks.items() if _is_defined_in(hook, packages)]
+    found = [(hooks, key, hook) for hooks in dicts for key, hook in hooks.items() if is_defined_in(hook, packages)]
     try:
         for hooks, key, _ in found:
             hooks[key] = _do_nothing
@@ -57,13 +57,13 @@ def reduce_as_plain_module(module: nn.Module) -> Any:
     removed, replaced = set(), _without_added_hooks(module)
     for name, value in vars(module).items():
         is_method = callable(getattr(module_class, name, None))
-        if is_method and _is_defined_in(value, _WRAPPER_CODE):
+        if is_method and is_defined_in(value, _WRAPPER_CODE):
             inner = _unwrap(value)
             if inner is None or getattr(inner, "__func__", None) is getattr(module_class, name):
                 removed.add(name)
             else:
                 replaced[name] = inner  # the user had replaced this method before set-up
-        elif torch_private.is_composable_api_attribute(name) or _is_defined_in(value, _ATTRIBUTE_CODE):
+        elif torch_private.is_composable_api_attribute(name) or is_defined_in(value, _ATTRIBUTE_CODE):
             removed.add(name)
     quantized = sharded_weights(module).values()
     if module_class is type(module) and not (removed or replaced or quantized):
@@ -83,7 +83,7 @@ def _new_module(module_class: type[nn.Module]) -> nn.Module:
 def _without_added_hooks(module: nn.Module) -> dict[str, Any]:
     """Copies of the module's dicts of hooks, and of their flags, with only the user's. Empty if none was added."""
     dicts = torch_private.hook_dicts(module)
-    added = {key for hooks in dicts.values() for key, hook in hooks.items() if _is_defined_in(hook, _HOOK_CODE)}
+    added = {key for hooks in dicts.values() for key, hook in hooks.items() if is_defined_in(hook, _HOOK_CODE)}
     if not added:
         return {}
     return {name: OrderedDict((k, v) for k, v in hooks.items() if k not in added) for name, hooks in dicts.items()}
@@ -91,7 +91,7 @@ def _without_added_hooks(module: nn.Module) -> dict[str, Any]:
 
 def _unwrap(method: Any) -> Any:
     """What set-up has wrapped, or None if the wrapper does not say."""
-    while _is_defined_in(method, _WRAPPER_CODE):
+    while is_defined_in(method, _WRAPPER_CODE):
         if isinstance(method, functools.partial):
             method = next((arg for arg in method.args if callable(arg) and not isinstance(arg, nn.Module)), None)
         else:
@@ -99,7 +99,8 @@ def _unwrap(method: Any) -> Any:
     return method
 
 
-def _is_defined_in(function: Any, packages: tuple[str, ...]) -> bool:
+def is_defined_in(function: Any, packages: tuple[str, ...]) -> bool:
+    """Whether this is a function or a method whose code lies in one of these packages."""
     if not callable(function) or isinstance(function, nn.Module):
         return False
     while isinstance(function, functools.partial):

@@ -12,11 +12,12 @@ The weights were rounded when they were gathered. A unit of its own for each suc
 price of three more collectives a layer in each step.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from fabric._core.tensors.torch_private import buffer_slots, parameter_slots
 from fabric._precision.weight_dtypes import HALF_DTYPES
@@ -24,9 +25,9 @@ from fabric._precision.weight_dtypes import HALF_DTYPES
 _LEFT_ALONE_BY_AUTOCAST = (nn.LayerNorm, nn.RMSNorm, nn.EmbeddingBag)
 
 
-def add_hooks(unit: nn.Module, layers: Iterable[nn.Module]) -> None:
+def add_hooks(unit: nn.Module) -> None:
     """Hook the unit, and each of its layers, if it computes with floating-point weights of its own."""
-    for layer in (unit, *layers):
+    for layer in _own_modules(unit):
         weights = dict(layer.named_parameters(recurse=False))
         if not weights or not all(weight.is_floating_point() for weight in weights.values()):
             continue
@@ -37,6 +38,14 @@ def add_hooks(unit: nn.Module, layers: Iterable[nn.Module]) -> None:
             layer.register_forward_pre_hook(casts.before_forward, with_kwargs=True)
             # The unit's must come before the hook in which FSDP frees the weights.
             layer.register_forward_hook(casts.after_forward, prepend=layer is unit, always_call=True)
+
+
+def _own_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, and those of its descendants that belong to no unit inside it."""
+    yield module
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from _own_modules(child)
 
 
 class _WeightCasts:

@@ -1,19 +1,22 @@
-"""The hooks that fabric adds to one FSDP unit, around FSDP's own. `fsdp_units.py` says what they are for."""
+"""The hooks that fabric adds to one FSDP unit, around FSDP's own. `fsdp_units.py` says what they are for.
 
-from collections.abc import Callable, Iterator
+forward:   _before_gather, FSDP gathers, _after_gather, the module, _before_reshard, FSDP frees, _after_reshard
+backward:  on_backward, FSDP gathers, the module's nodes, fill_unused_grads, FSDP reduces and frees
+"""
+
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import register_fsdp_forward_method
 
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import graphs, torch_private, tree
 from fabric._core.tensors.shards import is_sharded
-from fabric._parallel.sharded import fp32_layers
-from fabric._parallel.sharded.refusals import OwnHook, refuse_direct_gradient, run_users_hooks, users_hooks
+from fabric._parallel.sharded import fp32_layers, refusals
 from fabric._parallel.unwrap import without_hooks
 from fabric._precision.casting import WriteBack
 from fabric._precision.weight_dtypes import HALF_DTYPES
@@ -70,9 +73,9 @@ class Unit:
         register_fsdp_forward_method(module, _METHOD)
         for record in self.records:
             if record.sharded_param.requires_grad:
-                record.sharded_param.register_hook(OwnHook(refuse_direct_gradient))
+                record.sharded_param.register_hook(refusals.OwnHook(refusals.refuse_direct_gradient))
         if self.gathers_in_16_bits:
-            fp32_layers.add_hooks(module, _own_layers(module))
+            fp32_layers.add_hooks(module)
 
     def set_reduces(self, enabled: bool) -> None:
         """Say whether backward passes reduce its gradients, or accumulate them at full size."""
@@ -127,7 +130,7 @@ class Unit:
         return output
 
     def _call_gathered(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._after_gather(self.module, args, kwargs)
+        args, kwargs = self._after_gather(self.module, args, kwargs)
         return self._before_reshard(self.module, args, method(*args, **kwargs))
 
     def _before_gather(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -137,18 +140,20 @@ class Unit:
             self.module.unshard()  # torch 2.9 does not, when a checkpoint recomputes the second of two forwards
         self._comm.begin_waiting()
 
-    def _after_gather(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _after_gather(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._comm.timeline.end()
         self._pass_hooks_on()
         self._follow_unfreezing()
-        # FSDP has copied the dicts and lists among the arguments, to put its hook on the tensors in them.
-        self._arguments[-1] = WriteBack(self._arguments[-1], (args, kwargs))
         for tensor in graphs.differentiable((args, kwargs))[:1]:
             reduction = tensor.grad_fn  # the node in which FSDP reduces this unit's gradients
             reduction.register_prehook(lambda _: self.fill_unused_grads())
             if self._comm.timeline.is_recording():
                 reduction.register_prehook(lambda _: self._comm.begin_waiting())
                 reduction.register_hook(lambda *_: self._comm.timeline.end())
+        arguments = refusals.refusing_autograd_grad((args, kwargs), (record.sharded_param for record in self.records))
+        # FSDP has copied the dicts and lists among the arguments, to put its hook on the tensors in them.
+        self._arguments[-1] = WriteBack(self._arguments[-1], arguments)
+        return arguments
 
     def _before_reshard(self, module: nn.Module, args: Any, output: Any) -> Any:
         if isinstance(write_back := self._arguments.pop(), WriteBack):
@@ -169,10 +174,10 @@ class Unit:
 
     def _pass_hooks_on(self) -> None:
         """The user's `register_hook` is on the shard, but it is the gathered parameter that autograd differentiates."""
-        for record in [record for record in self._without_hooks if users_hooks(record.sharded_param)]:
+        for record in [record for record in self._without_hooks if refusals.users_hooks(record.sharded_param)]:
             gathered = torch_private.fsdp_gathered(record)
             if gathered is not None and gathered.requires_grad:
-                gathered.register_hook(partial(run_users_hooks, record.sharded_param))
+                gathered.register_hook(partial(refusals.run_users_hooks, record.sharded_param))
                 self._without_hooks.remove(record)
 
     def _follow_unfreezing(self) -> None:
@@ -218,15 +223,6 @@ class Unit:
 def _uncompiled(method: Any) -> MethodType:
     """`torch.compiler.disable` for a bound method."""
     return MethodType(torch.compiler.disable(method.__func__), method.__self__)
-
-
-def _own_layers(unit: nn.Module) -> Iterator[nn.Module]:
-    """The submodules that have parameters of their own, and belong to no unit inside this one."""
-    for child in unit.children():
-        if not isinstance(child, FSDPModule):
-            if next(child.parameters(recurse=False), None) is not None:
-                yield child
-            yield from _own_layers(child)
 
 
 def _clone_if_view(tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Running a model that `fully_shard` has sharded.
 
-FSDP gathers a unit's weights when its forward begins and when backward reaches its output, and reduces its gradients
-when backward leaves through its input. fabric leaves that to FSDP, and adds three things:
+A unit is a module that `fully_shard` was applied to, which the manual and the errors call a block. FSDP gathers a
+unit's weights when its forward begins and when backward reaches its output, and reduces its gradients when backward
+leaves through its input. fabric leaves that to FSDP, and adds three things:
 
 - Outside a forward or a backward pass, the modules hold their shards. FSDP keeps some units gathered from one to the
   other, and `zero_grad()`, `.grad` and `parameters()` would otherwise see temporary copies there.

@@ -1,13 +1,15 @@
 """Refusing what torch would get wrong in silence when a loop treats sharded parameters as plain ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
-from fabric._core.tensors import shards, torch_private
+from fabric._core.tensors import graphs, shards, torch_private, tree
+from fabric._parallel.unwrap import is_defined_in
 from fabric.errors import UsageError
 
 FULL_PARAMETERS = "`with fabric.full_parameters(model):`"
@@ -30,12 +32,59 @@ def run_users_hooks(shard: Tensor, gradient: Tensor) -> Tensor:
     return gradient
 
 
-def refuse_direct_gradient(gradient: Tensor) -> None:
-    """The hook of a shard. Such a gradient has only this rank's loss in it, and races with FSDP's own reduction."""
-    raise UsageError(
-        "This loss uses FSDP's shards outside a forward, as a penalty on the weights does, and their gradients would "
-        f"not be averaged. Compute that term inside {FULL_PARAMETERS}, or use the optimizer's weight_decay."
-    )
+def refuse_direct_gradient(gradient: Tensor | None) -> None:
+    """The hook of a shard. Such a gradient has only this rank's loss in it, and races with FSDP's own reduction.
+
+    That would be right for a penalty that is the same on all ranks. But nothing here tells such a penalty from
+    `hidden @ head.weight.full_tensor().T`, whose gradient would lack the other ranks' samples.
+    """
+    if gradient is not None:  # `_ShardLink` gives None
+        raise UsageError(
+            "This loss uses FSDP's shards outside a forward, as a penalty on the weights does, and their gradients "
+            f"would not be averaged. Compute that term inside {FULL_PARAMETERS}, where it needs no .full_tensor(), or "
+            "use the optimizer's weight_decay."
+        )
+
+
+def refusing_autograd_grad(arguments: Any, unit_shards: Iterable[Tensor]) -> Any:
+    """A unit's arguments, changed so that `autograd.grad` raises if it is asked for the unit's shards.
+
+    Only their gathered copies are in the graph, so `allow_unused=True` would give None for each, without running any
+    hook. Here one shard is linked into the graph, at an input that has a gradient.
+    """
+    inputs = graphs.differentiable(arguments)
+    trained = (shard for shard in unit_shards if shard.requires_grad and not _is_hooked_by_user(shard))
+    if not inputs or (shard := next(trained, None)) is None:
+        return arguments
+    linked = _ShardLink.apply(inputs[0], shard)
+    return tree.map_tensors(lambda tensor: linked if tensor is inputs[0] else tensor, arguments)
+
+
+def _is_hooked_by_user(shard: Tensor) -> bool:
+    """Autograd runs both kinds of hook of a linked shard, although it has no gradient for it."""
+    later_hooks = torch_private.post_accumulate_hooks(shard)
+    return bool(users_hooks(shard)) or not all(is_defined_in(hook, ("fabric.",)) for hook in later_hooks)
+
+
+class _ShardLink(torch.autograd.Function):
+    """Passes a tensor through, and gives the shard no gradient."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, tensor: Tensor, shard: Tensor) -> Tensor:
+        return tensor
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        accumulator, _ = ctx.next_functions[1]
+        if torch_private.is_gradient_returned(accumulator):
+            raise UsageError(
+                "autograd.grad was asked for the gradients of FSDP's shards, but a forward uses gathered copies of "
+                "them. Call fabric.backward(loss, inputs=...) and read `.grad`, or run the forward and autograd.grad "
+                f"inside {FULL_PARAMETERS}."
+            )
+        return gradients[0], None
 
 
 def refuse_second_order() -> None:
