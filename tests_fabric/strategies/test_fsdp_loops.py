@@ -140,7 +140,17 @@ def edits_between_forward_and_backward(fabric):
     return model
 
 
+def hooks_and_a_move_while_a_loss_is_alive(fabric):
+    (model, optimizer), calls = set_up(fabric, mlp()), []
+    model[2].weight.register_post_accumulate_grad_hook(lambda parameter: calls.append(parameter.grad is not None))
+    inputs, targets = next(batches(fabric))
+    fabric.backward(loss := mse(model(inputs), targets))
+    assert calls == [True] and loss.grad_fn is not None
+    return fit(fabric, model.to(fabric.device), optimizer)
+
+
 LOOPS = [
+    hooks_and_a_move_while_a_loss_is_alive,
     loss_kept_aside,
     only_the_loss_kept_aside,
     distribution_as_output,
@@ -264,6 +274,11 @@ def test_what_cannot_be_made_right_is_named(fabric):
     refused("penalty.*full_parameters", mlp(), lambda model: model(inputs).sum() + model[0].weight.square().sum())
     refused("penalty.*full_parameters", mlp(), lambda model: model[0].weight.square().sum().full_tensor())
     refused("gradient penalty.*full_parameters", mlp(), slope)
+    refused(
+        "gradients of FSDP's shards",
+        mlp(),
+        lambda model: torch.autograd.grad(model(inputs.detach()).sum(), list(model.parameters()), allow_unused=True),
+    )
 
 
 @on_ranks(["fsdp3", "tp2", "zero3"])

@@ -1,1 +1,14 @@
-"""Models whose parameters are DTensors: running FSDP's units, reducing and stepping shards, and making them whole."""
+"""Models whose parameters are DTensors: running FSDP's units, reducing and stepping shards, and making them whole.
+
+grad_sync.py               what the gradient engine calls around a forward and a backward pass: start reading here
+fsdp_units.py              all of a model's FSDP units, through one forward and one backward pass
+fsdp_hooks.py              one unit, and the hooks that go around FSDP's own
+fp32_layers.py             layers that cannot run on weights that were gathered in 16 bits
+unsharded_accumulation.py  the option `accumulate_unsharded`
+optimizer_step.py          stepping the shards
+full_parameters.py         `Fabric.full_parameters`
+refusals.py                uses of a shard that would be silently wrong, and the gradient hooks of a shard
+state_dicts.py             `load_state_dict`, `torch.save` and `to`
+save_pretrained_guard.py   a model's own `save_pretrained`
+wrap_policy.py             which blocks become units, at set-up
+"""

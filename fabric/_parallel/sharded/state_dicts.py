@@ -1,11 +1,18 @@
-"""The state dict of a sharded module: `load_state_dict` takes full tensors too, and `torch.save` refuses shards."""
+"""nn.Module's own methods on a sharded module.
 
+`load_state_dict` takes full tensors too, `torch.save` refuses a state dict of shards, and a `to()` that changes nothing
+leaves the shards alone.
+"""
+
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from fabric._core.tensors import shards, torch_private, tree
+from fabric._parallel.unwrap import plain_class
 from fabric.errors import UsageError
 
 
@@ -15,11 +22,27 @@ def accept_full_tensors(module: nn.Module) -> None:
         if _own_shards(owner):
             owner.register_load_state_dict_pre_hook(_cut_shards)
             owner.register_state_dict_post_hook(_after_state_dict)
+            vars(owner).setdefault(torch_private.MODULE_CONVERSION, MethodType(_convert, owner))
 
 
 def _own_shards(module: nn.Module) -> dict[str, Tensor]:
     own = torch_private.parameter_slots(module) | torch_private.buffer_slots(module)
     return {name: tensor for name, tensor in own.items() if shards.is_sharded(tensor)}
+
+
+def _convert(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """torch swaps each DTensor with its conversion, even with itself, and refuses to once fabric has hooked it."""
+    slots = torch_private.parameter_slots(module)
+    own = {name: parameter for name, parameter in slots.items() if shards.is_sharded(parameter)}
+    with torch.no_grad():
+        changes_shards = any(function(shard) is not shard for shard in own.values())
+    if changes_shards:
+        return getattr(type(module), torch_private.MODULE_CONVERSION)(module, function, recurse)
+    slots.update(dict.fromkeys(own))
+    try:
+        return getattr(plain_class(module), torch_private.MODULE_CONVERSION)(module, function, recurse)
+    finally:
+        slots.update(own)
 
 
 def _cut_shards(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
