@@ -1,12 +1,14 @@
 """`fabric.full_parameters`: under every strategy, the block sees the model that one process would."""
 
+import copy
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from fabric.errors import UsageError
+from fabric.errors import ConfigError, UsageError
 from tests_fabric.helpers.comparing import Plain, assert_as_plain
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.gpt import llama, mesh_job
@@ -134,6 +136,7 @@ def test_a_forward_sends_nothing_and_the_block_keeps_nothing(fabric, precision, 
 def test_what_the_block_cannot_do_is_refused_and_harms_nothing(fabric):
     (model, optimizer), batch = _set_up(fabric), share(fabric, token_batches(1)[0])
     layer, earlier_loss = model.blocks[0].up, lm_loss(model, *batch)
+    shard = layer.weight
     for message, module, action in (
         ("A backward pass cannot", model, lambda: fabric.backward(earlier_loss)),
         ("A backward pass cannot", model, lambda: fabric.backward(layer.weight.sum())),
@@ -142,11 +145,30 @@ def test_what_the_block_cannot_do_is_refused_and_harms_nothing(fabric):
         ("only that part can run", layer, lambda: lm_loss(model, *batch)),
         ("'blocks.0.up.bias' was replaced", layer, lambda: setattr(layer, "bias", nn.Parameter(layer.bias + 1))),
         ("resized", layer, lambda: setattr(layer.weight, "data", layer.weight.data[:2])),
+        ("a variable from before the block", model, lambda: shard.data.mul_(2)),
         ("but got a SGD", optimizer, None),
     ):
         with pytest.raises(UsageError, match=message), fabric.full_parameters(module):
             action()
     assert_close(weights(_train(fabric, model, optimizer)), weights(_train(Plain(), *_set_up(Plain()))))
+
+    with fabric.full_parameters(model):
+        temporary = list(model.parameters())
+        loss = checkpoint(layer.forward, model.embed(batch[0]), use_reentrant=False).sum()
+    with pytest.raises(ConfigError, match="temporary copies"):
+        fabric.setup_optimizers(torch.optim.SGD(temporary))
+    with pytest.raises(UsageError, match="cannot use activation checkpointing"):
+        fabric.backward(loss)
+
+
+@on_ranks(["tp2"])
+def test_a_tensor_parallel_model_can_be_copied(fabric):
+    model, tokens = fabric.setup(tiny_lm(dropout=0.1)).eval(), fabric.to_device(token_batches(1)[0][0])
+    sharded = copy.deepcopy(model.to(fabric.device))
+    with fabric.full_parameters(model):
+        plain = copy.deepcopy(model)
+    assert_close(sharded(tokens), model(tokens))
+    assert_close(plain(tokens), model(tokens))
 
 
 def _merge_and_generate(fabric, model, prompt):
@@ -157,7 +179,7 @@ def _merge_and_generate(fabric, model, prompt):
     with fabric.full_parameters(model):
         model.merge_adapter()
         with collectives() as calls:
-            tokens = model.generate(prompt, max_new_tokens=2 + fabric.global_rank, do_sample=False, synced_gpus=False)
+            tokens = model.generate(prompt, max_new_tokens=2 + fabric.global_rank, do_sample=False)
     assert not calls
     with torch.no_grad():
         return tokens.cpu(), model(prompt).logits.cpu()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric._core.tensors import shards
-from fabric._core.tensors.torch_private import MODULE_CONVERSION, parameter_slots
+from fabric._core.tensors.torch_private import FSDP_MANAGED_FLAG, MODULE_CONVERSION, parameter_slots, version
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import Slot, param_owners
 from fabric._parallel.sharded.fsdp_hooks import Unit
@@ -25,6 +25,8 @@ from fabric._quantization.sharded_weight import sharded_weights
 from fabric.errors import UsageError
 
 _PARALLEL_HOOKS = ("torch.distributed.fsdp", "torch.distributed.tensor", Unit.__module__)
+STAND_INS = WeakIdKeyDictionary()
+"""Each trainable whole parameter that is still alive, with its shard."""
 
 
 class FullParameters:
@@ -37,8 +39,6 @@ class FullParameters:
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if shards.is_sharded(p)}
         self._open: list[nn.Module] = []
         """The module of each block that is open."""
-        self._stand_ins = WeakIdKeyDictionary()
-        """Each whole parameter that a backward pass may still reach, with its shard."""
         self._gradients: dict[Tensor, Tensor] = {}
         """By shard, what the backward pass under way has given its whole parameters."""
         self.on_gradient: Callable[[Tensor], None] = lambda shard: None
@@ -83,15 +83,17 @@ class FullParameters:
             names = [self._names[shard] for shard in slots]
             comm.checked_all_gather(names, describe=lambda: names, advice="Give it the same module on every rank.")
             wholes = {shard: self._gather(shard) for shard in slots}
+        before = {shard: (version(shard), _local_bytes(shard).clone()) for shard in slots}
 
         self._open.append(module)
         try:
             for shard, whole in wholes.items():
                 _put(whole, slots[shard])
-            with without_hooks(own, _PARALLEL_HOOKS), self._methods_replaced(own):
+            with without_hooks(own, _PARALLEL_HOOKS), self._attributes_replaced(own):
                 yield
             for shard, whole in wholes.items():
                 self._check_fits(whole, shard, slots[shard])
+                self._check_unchanged(shard, *before.pop(shard))
             with comm.call("full_parameters"):
                 comm.broadcast_coalesced(wholes.values())
         finally:  # after an error too, when the other ranks may be elsewhere and each keeps its own edits
@@ -109,7 +111,7 @@ class FullParameters:
         if whole.requires_grad:
             whole.register_hook(partial(run_users_hooks, shard))
             whole.register_post_accumulate_grad_hook(partial(self._take_gradient, shard))
-            self._stand_ins[whole] = shard
+            STAND_INS[whole] = shard
         return whole
 
     def _check_fits(self, whole: Tensor, shard: Tensor, slots: list[Slot]) -> None:
@@ -119,9 +121,21 @@ class FullParameters:
                 "can reach its shards. Write into it, as in p.copy_(values), or make the change before set-up."
             )
 
+    def _check_unchanged(self, shard: Tensor, old_version: int, old_bytes: Tensor) -> None:
+        if version(shard) != old_version or not torch.equal(_local_bytes(shard), old_bytes):
+            raise UsageError(
+                f"The shard of {self._names[shard]!r} was changed inside fabric.full_parameters(), through an "
+                "optimizer or a variable from before the block, and the whole parameter would overwrite that. Take "
+                "parameters from the model inside the block, or make the change outside it."
+            )
+
     @contextmanager
-    def _methods_replaced(self, modules: list[nn.Module]) -> Iterator[None]:
-        """`zero_grad` would leave the shards' gradients to pile up, and FSDP's `to` expects shards."""
+    def _attributes_replaced(self, modules: list[nn.Module]) -> Iterator[None]:
+        """Replace what would treat the modules as sharded.
+
+        `zero_grad` would leave the shards' gradients to pile up, and FSDP's `to` expects shards. While FSDP's flag is
+        set, transformers' `generate` waits for the other ranks after each token.
+        """
         with ExitStack() as stack:
             for module in modules:
                 methods = {
@@ -131,6 +145,9 @@ class FullParameters:
                 for name in methods.keys() - vars(module).keys():
                     vars(module)[name] = methods[name]
                     stack.callback(vars(module).pop, name)
+                if vars(module).get(FSDP_MANAGED_FLAG):
+                    vars(module)[FSDP_MANAGED_FLAG] = False
+                    stack.callback(vars(module).update, {FSDP_MANAGED_FLAG: True})
             yield
 
     # The backward pass of a loss from a block
@@ -138,7 +155,7 @@ class FullParameters:
     def stand_ins_for(self, inputs: list[Any]) -> list[Tensor]:
         """The whole parameters that autograd differentiates in place of the shards among `inputs`."""
         wanted = set(inputs)
-        return [whole for whole, shard in self._stand_ins.items() if shard in wanted]
+        return [whole for whole, shard in STAND_INS.items() if shard in wanted]
 
     def _take_gradient(self, shard: Tensor, whole: Any) -> None:
         self.refuse_if_open("A backward pass")
@@ -162,6 +179,11 @@ class FullParameters:
             comm.average_(gradient)
             own = shards.shard_like(gradient, shard)
             shard.grad = own if shard.grad is None else shard.grad.add_(own)
+
+
+def _local_bytes(shard: Tensor) -> Tensor:
+    """This rank's values, in a form in which NaN equals itself."""
+    return shards.to_local(shard).detach().contiguous().view(-1).view(torch.uint8)
 
 
 def _put(parameter: Tensor, slots: list[Slot]) -> None:

@@ -58,8 +58,8 @@ class DTensorGradSync(AllReduceGradSync):
         self._fsdp = FSDPUnits(module, mesh.comm, self._check_backward)
         self._accumulation = UnshardedAccumulation(self._fsdp.records.values()) if accumulate_unsharded else None
         self._full = FullParameters(module, mesh)
-        self._data_assignments = DataAssignments(module)
-        module.register_state_dict_pre_hook(self._before_state_dict)
+        self._data_assignments = assignments = DataAssignments(module)
+        module.register_state_dict_pre_hook(lambda *_: assignments.check())  # `deepcopy` would copy a method's object
         guard_own_exports(module, mesh.comm)
         self._spans_data_axis: set[Tensor] = set()
         """The DTensors whose gradients come out of backward with every rank's data in them."""
@@ -84,9 +84,6 @@ class DTensorGradSync(AllReduceGradSync):
         self._spans_data_axis.add(parameter)
         if not is_managed and parameter.requires_grad:
             parameter.register_hook(OwnHook(torch.div, other=size))
-
-    def _before_state_dict(self, *_: Any) -> None:
-        self._data_assignments.check()
 
     @override
     def fix_submodules(self) -> None:
@@ -217,7 +214,8 @@ class DTensorGradSync(AllReduceGradSync):
         if "mixed torch.Tensor and DTensor" in text or "inputs with different meshes" in text:
             return (
                 "This mixes sharded parameters with other tensors, as a penalty on the weights or merging an adapter "
-                f"does. Do that inside {FULL_PARAMETERS}, where they are plain tensors."
+                f"does. Do that inside {FULL_PARAMETERS}, where they are plain tensors. A forward there cannot use "
+                "activation checkpointing, which would recompute it after the block."
             )
         if self._fsdp.units and ("storage of size 0" in text or "not allocated yet" in text):
             return f"This backward pass needs a weight that FSDP had already freed. {_BYPASSED_OUTPUTS}"

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from fabric._core.tensors import shards
 from fabric._parallel.optimizers.step import OptimizerStep, optimizers_in, parameters_of
+from fabric._parallel.sharded.full_parameters import STAND_INS
 from fabric._parallel.sharded.state_dicts import refuse_pickling_shards
 from fabric._quantization import optimizer_state
 from fabric.errors import ConfigError, FabricError, UsageError
@@ -29,6 +30,11 @@ class DTensorStep(OptimizerStep):
             raise ConfigError(
                 f"{type(optimizer).__name__} keeps statistics of whole parameters, and here a rank holds only a part "
                 "of each. Use an element-wise optimizer such as AdamW, or strategy 'ddp' (Adafactor: 'ddp_sharded')."
+            )
+        if any(parameter in STAND_INS for parameter in parameters_of(optimizer)):
+            raise ConfigError(
+                "This optimizer has parameters from inside fabric.full_parameters(), which are temporary copies, so it "
+                "would not train the model. Build it from model.parameters() after the block."
             )
         self._is_bitsandbytes = any(map(optimizer_state.is_bitsandbytes, optimizers_in(optimizer)))
         self._check_kernels()
