@@ -58,8 +58,8 @@ class DTensorGradSync(AllReduceGradSync):
         self._fsdp = FSDPUnits(module, mesh.comm, self._check_backward)
         self._accumulation = UnshardedAccumulation(self._fsdp.records.values()) if accumulate_unsharded else None
         self._full = FullParameters(module, mesh)
-        self._data_assignments = assignments = DataAssignments(module)
-        module.register_state_dict_pre_hook(lambda *_: assignments.check())  # `deepcopy` would copy a method's object
+        self._data_assignments = DataAssignments(module)
+        module.register_state_dict_pre_hook(self._data_assignments.check)
         guard_own_exports(module, mesh.comm)
         self._spans_data_axis: set[Tensor] = set()
         """The DTensors whose gradients come out of backward with every rank's data in them."""

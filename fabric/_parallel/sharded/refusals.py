@@ -108,7 +108,12 @@ class DataAssignments:
         """The shard is known by its `__dict__`, which holds none of its memory. A later shard could get its id."""
         return parameter.untyped_storage(), vars(shards.to_local(parameter)), parameter.shape
 
-    def check(self) -> None:
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`check` is among a module's hooks. In a copy or a pickle of that module, it checks nothing."""
+        return DataAssignments, (nn.Module(),)
+
+    def check(self, *hook_arguments: Any) -> None:
         """Called before anything reads the shards."""
         for parameter, (storage, shard, shape) in self._marks.items():
             has_same_shard = vars(shards.to_local(parameter)) is shard

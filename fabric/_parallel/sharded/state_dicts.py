@@ -5,7 +5,7 @@ leaves the shards alone.
 """
 
 from collections.abc import Callable
-from types import MethodType
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -22,7 +22,7 @@ def accept_full_tensors(module: nn.Module) -> None:
         if _own_shards(owner):
             owner.register_load_state_dict_pre_hook(_cut_shards)
             owner.register_state_dict_post_hook(_after_state_dict)
-            vars(owner).setdefault(torch_private.MODULE_CONVERSION, MethodType(_convert, owner))
+            vars(owner).setdefault(torch_private.MODULE_CONVERSION, partial(_convert, owner))
 
 
 def _own_shards(module: nn.Module) -> dict[str, Tensor]:
