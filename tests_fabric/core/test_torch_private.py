@@ -435,6 +435,7 @@ def check_fsdp_units(mesh):
     assert any(map(torch_private.is_composable_api_attribute, vars(root)))
     assert not any(map(torch_private.is_composable_api_attribute, attributes))
 
+    assert getattr(unit[0], torch_private.FSDP_MANAGED_FLAG) is True
     records = torch_private.fsdp_parameters(unit)
     assert records[0].sharded_param is unit[0].weight and not torch_private.fsdp_parameters(root)
     assert torch_private.fsdp_gathered(records[0]) is None and not torch_private.fsdp_is_gathered(unit)
@@ -457,6 +458,23 @@ def check_fsdp_gradients(mesh):
     unit.set_requires_gradient_sync(True)
     torch_private.fsdp_end_backward([unit])
     assert not torch_private.fsdp_unreduced_grads(record) and unit[0].weight.grad is not None
+
+
+def test_autograd_grad_is_told_from_backward():
+    leaf, answers = torch.ones((), requires_grad=True), []
+    loss = leaf.exp()
+    loss.register_hook(lambda _: answers.append(torch_private.is_gradient_returned(loss.grad_fn.next_functions[0][0])))
+    torch.autograd.grad(loss, leaf, retain_graph=True)
+    loss.backward(inputs=[leaf], retain_graph=True)
+    loss.backward()
+    assert answers == [True, False, False]
+
+
+def test_a_module_is_converted_through_one_method():
+    module, functions = nn.Linear(1, 1), []
+    setattr(module, torch_private.MODULE_CONVERSION, functions.append)
+    module.double()
+    assert functions[0](module.weight).dtype == torch.float64 != module.weight.dtype
 
 
 def test_batch_norm_layers():

@@ -296,6 +296,15 @@ def is_inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_gradient_returned(accumulator: Any) -> bool:
+    """In a backward pass: whether `torch.autograd.grad` was asked for the leaf that has this node."""
+    try:
+        torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:  # torch's answer for a leaf whose gradient is returned rather than accumulated
+        return True
+    return False
+
+
 def is_inside_autograd_node() -> bool:
     """In a callback: whether the pass that is ending was started by a node of another, as by reentrant checkpoints."""
     return torch._C._current_autograd_node() is not None
@@ -403,9 +412,13 @@ def has_fsdp_units(module: nn.Module) -> bool:
     return any(map(is_managed_by_fsdp, module.modules()))
 
 
+FSDP_MANAGED_FLAG = "_is_fsdp_managed_module"
+"""The attribute by which the compiler and transformers know that FSDP manages a module."""
+
+
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     """Whether the module is a unit, or lies in one."""
-    return hasattr(module, "_is_fsdp_managed_module") or hasattr(module, "_get_fsdp_state")
+    return hasattr(module, FSDP_MANAGED_FLAG) or hasattr(module, "_get_fsdp_state")
 
 
 def fsdp_parameters(unit: Any) -> list[Any]:
