@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,31 +14,18 @@ from fabric.errors import NonFiniteError
 
 def total_norm(gradients: Iterable[Tensor], order: float, comm: Communicator) -> Tensor:
     """The norm that one process would find, as a plain tensor on this rank's device."""
+    sharded: list[Tensor] = []
     unsharded: list[Tensor] = []
-    by_copies: dict[int, list[Tensor]] = {}
     for gradient in gradients:
         if shards.is_sharded(gradient):
-            by_copies.setdefault(_copies(gradient, comm.size), []).append(shards.to_local(gradient))
+            sharded.append(gradient)
         else:
             unsharded.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
-    if not by_copies:
+    if not sharded:
         return _norm(unsharded, order, comm.device)
-    by_copies.setdefault(comm.size, []).extend(unsharded)
-    # A shard that several ranks hold must count once.
-    own = [_norm(parts, order, comm.device) / copies ** (1 / order) for copies, parts in by_copies.items()]
-    dtype = torch.float64 if _any_float64(by_copies) else torch.float32  # the same on a rank whose shards are empty
-    with comm.call("clip_gradients"):
-        return torch.linalg.vector_norm(comm.all_gather_tensor(torch.stack(own).to(dtype)), order)
+    from fabric._step.gradients.sharded_norm import norm_over_ranks
 
-
-def _any_float64(by_copies: dict[int, list[Tensor]]) -> bool:
-    return any(part.dtype in (torch.float64, torch.complex128) for parts in by_copies.values() for part in parts)
-
-
-def _copies(gradient: Any, world_size: int) -> int:
-    """How many ranks hold each shard of a DTensor."""
-    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-    return world_size // math.prod(size for size, placement in sizes if not placement.is_replicate())
+    return norm_over_ranks(sharded, unsharded, partial(_norm, order=order, device=comm.device), order, comm)
 
 
 def _norm(tensors: list[Tensor], order: float, device: torch.device) -> Tensor:

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from typing_extensions import override
 
-from fabric._core.tensors import torch_private, tree
+from fabric._core.tensors import torch_private
 from fabric._core.tensors.torch_private import uncompiled
 from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
 from fabric._precision.casting import WriteBack
@@ -80,7 +80,7 @@ class FabricModule(nn.Module):
             module=record.grad_sync.module,
             _fabric_record=record,
             _fabric_grad_sync=record.grad_sync,
-            _fabric_forward=_wrap_forward(record, self._fabric_entry, "forward"),
+            _fabric_forward=record.wrap_forward(self._fabric_entry, "forward"),
         )
 
     def _fabric_forward_module(self) -> Any:
@@ -143,40 +143,6 @@ class FabricModule(nn.Module):
         write_back.apply()
         return output
 
-    def _fabric_run_unmarked(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run any other method of the user's, such as `generate`."""
-        grad_sync, precision = self._fabric_grad_sync, self._fabric_precision
-        computes = any(isinstance(leaf, Tensor) for _, leaf in tree.leaves((args, kwargs)))
-        if computes:
-            method = self._fabric_record.with_own_numbers(grad_sync.wrap_method(method, f"model.{name}"))
-        if precision.mixed:  # the method may just store what it is given, and autocast needs no cast inputs
-            with precision.forward_context():
-                output = method(*args, **kwargs)
-        else:
-            output = self._fabric_run_with_cast_inputs(method, args, kwargs)
-        if self._fabric_converts_output:
-            output = precision.convert_method_output(output)
-        if grad_sync.needs_init and computes:
-            _check_initialized(self.module)
-        if grad_sync.is_distributed and torch.is_grad_enabled():
-            _refuse_training(output, grad_sync, name)
-        return self if output is self.module else output
-
-    def _fabric_wrap_method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if name in self._fabric_marked:
-                forward = _wrap_forward(self._fabric_record, method, f"model.{name}")
-                return self._fabric_run_forward(forward, args, kwargs)
-            try:
-                return self._fabric_run_unmarked(name, method, args, kwargs)
-            except RuntimeError as error:
-                if explanation := self._fabric_grad_sync.explain(error):
-                    raise UsageError(explanation) from error
-                raise
-
-        return call
-
     @override
     def __getattr__(self, name: str) -> Any:
         module = self.__dict__["module"]
@@ -190,7 +156,9 @@ class FabricModule(nn.Module):
         if name == "save_pretrained":  # the tensors that it is given are weights to write, not inputs of a forward
             return value
         if inspect.ismethod(value) and value.__self__ is module and _is_users_method(module, name):
-            return self._fabric_wrap_method(name, value)
+            from fabric._step.module_methods import wrap_method
+
+            return wrap_method(self, name, value)
         return value
 
     @override
@@ -255,29 +223,10 @@ def _set_up_parts(module: nn.Module) -> list[FabricModule]:
     return [child for child in children if isinstance(child, FabricModule)]
 
 
-def _wrap_forward(record: ModuleRecord, function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    return record.with_own_numbers(record.grad_sync.wrap_forward(function, name))
-
-
 def _check_initialized(module: nn.Module) -> None:
     from fabric._setup.materialize import check_initialized
 
     check_initialized(module)
-
-
-def _refuse_training(output: Any, grad_sync: GradSync, name: str) -> None:
-    """Raise in a backward pass that comes through an unmarked method alone."""
-
-    def refuse(gradient: Tensor) -> None:
-        if not grad_sync.has_run_forward:  # beside a forward, as a penalty term is, it gets reduced with the rest
-            raise UsageError(
-                f"The loss comes from model.{name}(), which does not synchronise gradients. "
-                f"Call model.mark_forward_method({name!r}) after set-up."
-            )
-
-    for _, leaf in tree.leaves(output):
-        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-            leaf.register_hook(refuse)
 
 
 def _is_users_method(module: object, name: str) -> bool:

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fabric._core.tensors import torch_private
 from fabric._parallel.optimizers.step import parameters_of, state_of
 from fabric._step.engine import GradientEngine
 from fabric._step.gradients.registry import OptimizerRecord
-from fabric._step.stepper import Stepper
+from fabric._step.stepper import Stepper, has_closure
 from fabric.errors import UsageError
 
 _STANDARD_METHODS = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
@@ -78,19 +78,18 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
     )
     own_step, own_zero_grad = engine.strategy.rank_random.for_step(own["step"]), own["zero_grad"]
     precision = engine.strategy.precision
-    is_mixed = precision.mixed
 
     def step(*args: Any, **kwargs: Any) -> Any:
         torch_private.mark_step_called(optimizer)  # also if the step is skipped
         if record.is_running or (not engine.fast_path and engine.registry.is_stepped_by_wrapper(record)):
             return own_step(*args, **kwargs)
         if torch.compiler.is_compiling():  # which cannot trace a hold
-            return take_step(args, kwargs)
+            return counted_step(args, kwargs)
         with interrupts.during_step:
-            return take_step(args, kwargs)
+            return counted_step(args, kwargs)
 
-    def take_step(args: Any, kwargs: Any) -> Any:
-        if is_mixed:
+    def counted_step(args: Any, kwargs: Any) -> Any:
+        if precision.mixed:
             precision.check_stepped(parameters_of(optimizer))
         try:
             if engine.fast_path:
@@ -99,14 +98,12 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
                 if not engine.backwards:
                     record.note_stepped_gradients()
             else:
-                result = stepper.step(own_step, args, kwargs)
+                result = _take_step(stepper, own_step, args, kwargs)
         except (KeyboardInterrupt, SystemExit):  # a second Ctrl-C, or the script's own signal handler
             record.is_half_stepped = True
             raise
         record.is_half_stepped = False
         engine.optimizer_steps += 1
-        if not engine.fast_path:
-            record.steps += 1
         if after_step is not None:
             after_step()
         return result
@@ -135,18 +132,11 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
         engine.assign(record)
         return result
 
-    def other_method(name: str) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            if engine.fast_path or record.is_running:
-                return own[name](*args, **kwargs)
-            result = stepper.call_method(name, lambda: own[name](*args, **kwargs))
-            is_context = isinstance(result, AbstractContextManager) and not isinstance(result, Optimizer)
-            return _MethodContext(result, functools.partial(stepper.call_method, name)) if is_context else result
-
-        return method
-
     replaced = {method.__name__: method for method in (step, zero_grad, state_dict, load_state_dict, add_param_group)}
-    replaced |= {name: other_method(name) for name in other_names}
+    if other_names:
+        from fabric._step.optimizer_calls.other_methods import wrap_method
+
+        replaced |= {name: wrap_method(stepper, name, own[name]) for name in other_names}
     fields.update({name: functools.wraps(own[name])(method) for name, method in replaced.items()})
     fields.update(_fabric_record=record, _fabric_stepper=stepper)
     torch_private.hide_from_schedulers(step)
@@ -156,20 +146,26 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
     return wrapper
 
 
-class _MethodContext:
-    """A context that a method has returned, as for `with optimizer.averaged():`. Its two ends are such methods too."""
+def _take_step(stepper: Stepper, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Take a step off the fast path, by way of the optimizer's own `step`."""
 
-    def __init__(self, context: AbstractContextManager[Any], call_method: Callable[[Callable[[], Any]], Any]) -> None:
-        self._context, self._call_method = context, call_method
+    def call_step(args: Any, kwargs: Any) -> Any:
+        if not has_closure(args, kwargs):
+            return stepper.step(lambda: step(*args, **kwargs))
+        from fabric._step.optimizer_calls.closures import step_with_closure
 
-    def __enter__(self) -> Any:
-        return self._call_method(self._context.__enter__)
+        return step_with_closure(stepper, step, args, kwargs)
 
-    def __exit__(self, *error: Any) -> Any:
-        return self._call_method(lambda: self._context.__exit__(*error))
+    stepper.record.skipped = False
+    with stepper.record.running():
+        if torch_private.is_inside_backward() or any(torch_private.step_hooks(stepper.record.optimizer)):
+            from fabric._step.optimizer_calls.hooks import step_with_hooks
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
+            result = step_with_hooks(stepper, call_step, args, kwargs)
+        else:
+            result = call_step(args, kwargs)
+    stepper.after_step()
+    return result
 
 
 def _other_method_names(kind: type) -> list[str]:

@@ -1,19 +1,8 @@
-"""What a checkpoint holds of a step in progress, so that a run can stop between two micro-batches too.
-
-The keys are those of the checkpoint format: `unit` is a `GradState`'s normalizer, and `total` its sum of weights. The
-optional key `final` says that the gradients were final. These stand once for the optimizer. If its parameters are in
-several states, the optional key `groups` has them for each.
-"""
+"""What a checkpoint holds of a set-up optimizer beside its state dict: its strategy's state, and a step in progress."""
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fabric._core.tensors import shards, torch_private
-from fabric._parallel.optimizers.step import parameters_of
 from fabric._step.engine import GradientEngine
-from fabric._step.gradients.grad_state import GradState, Phase
 from fabric._step.gradients.registry import OptimizerRecord
 from fabric.errors import UsageError
 
@@ -32,39 +21,15 @@ def capture(engine: GradientEngine, record: OptimizerRecord) -> tuple[Part, Part
         )
     if not engine.has_pending_gradients(record):
         return common, own
+    from fabric._step import saved_gradients
 
-    indices = {parameter: index for index, parameter in enumerate(parameters_of(record.optimizer))}
-    states = [state for state in record.states if state.is_pending or engine.fast_path]
-    differ = strategy.replicas_differ or not all(state.is_reduced for state in states)
-    pending = indices.keys() if engine.fast_path else {p for state in states for p in state.parameters}
-    common |= {"gradients": {}, "data_ranks": strategy.mesh.loss_count}
-    own |= {"gradients": {}, "differ": differ}
-    for parameter, index in indices.items():
-        if parameter.grad is None or parameter not in pending:
-            continue
-        gradient: Any = parameter.grad.detach()
-        # FSDP has reduced what it shards. Tensor parallelism alone leaves out the other data-parallel ranks.
-        is_common = shards.is_sharded(gradient) and gradient.device_mesh.size() == strategy.world_size
-        if differ and not is_common:
-            own["gradients"][index] = shards.full_tensor(gradient)
-        else:
-            common["gradients"][index] = gradient
-    own |= _factors(states[0]) if states else {"scale": 1.0, "unit": None, "total": None}
-    if len(states) > 1:
-        own["groups"] = [
-            _factors(state) | {"parameters": [indices[p] for p in state.parameters if p in indices]} for state in states
-        ]
-    return common, own
-
-
-def _factors(state: GradState) -> Part:
-    scale = 1.0 if state.scale is None else state.scale.item()
-    return {"scale": scale, "unit": state.normalizer, "total": state.weight_sum, "final": state.phase is Phase.FINAL}
+    common_gradients, own_gradients = saved_gradients.capture(engine, record)
+    return common | common_gradients, own | own_gradients
 
 
 def restore(engine: GradientEngine, record: OptimizerRecord, common: Part | None, ranks: list[Part]) -> None:
     """The reverse of `capture`, given every saved rank's own part. `common` is None if the checkpoint has neither."""
-    strategy, parameters = engine.strategy, parameters_of(record.optimizer)
+    strategy = engine.strategy
     same_size = len(ranks) == strategy.world_size
     same_strategy = common is not None and common["strategy"] == strategy.name
     if common is not None and same_strategy:
@@ -73,70 +38,13 @@ def restore(engine: GradientEngine, record: OptimizerRecord, common: Part | None
         record.step.load_extra_state(None, None)
     if engine.registry.has_changed(record):
         engine.assign(record)
-    for parameter in parameters:
+    for parameter in record.parameters:
         parameter.grad = None
     for state in record.states:
         state.reset()
     record.stepped_at = engine.backwards
     if common is None or "gradients" not in common:
         return
+    from fabric._step import saved_gradients
 
-    if any(_factors_of(ranks[0], index)["unit"] is not None for index in range(len(parameters))):
-        engine.use_weights()  # now, since leaving the fast path would reset states that are already restored
-    if not (same_size and same_strategy and common["data_ranks"] == strategy.mesh.loss_count):
-        own = _averaged(ranks)
-    else:
-        own = ranks[strategy.global_rank]
-    for index, saved in (common["gradients"] | own["gradients"]).items():
-        parameters[index].grad = _like(parameters[index], saved)
-    indices = {parameter: index for index, parameter in enumerate(parameters)}
-    for state in record.states:
-        if state.parameters:
-            _restore_state(engine, state, _factors_of(own, indices[state.parameters[0]]), common, own["differ"])
-    record.stepped_at = -1
-
-
-def _restore_state(engine: GradientEngine, state: GradState, factors: Part, common: Part, differ: bool) -> None:
-    normalizer = weight_sum = scale = None
-    if factors["unit"] is not None:
-        ratio = common["data_ranks"] / engine.strategy.mesh.loss_count  # fewer ranks each stand for more of the weight
-        weights = engine.use_weights()
-        normalizer = weights.normalizer(weights.checked(factors["unit"] * ratio))
-        weight_sum = weights.checked(factors["total"] * ratio)
-    if factors["scale"] != 1:
-        scale = torch.full((), factors["scale"], dtype=torch.float32, device=engine.strategy.root_device)
-    state.restore(scale, normalizer, weight_sum, reduced=not differ, final=factors.get("final", False) and not differ)
-    if not engine.loss_scale:
-        state.rescale(None, None)
-
-
-def _factors_of(own: Part, index: int) -> Part:
-    """The scale, normalizer and sum of weights of one parameter's gradient."""
-    return next((group for group in own.get("groups", ()) if index in group["parameters"]), own)
-
-
-def _like(parameter: Tensor, saved: Any) -> Tensor:
-    if shards.is_sharded(saved):  # this rank's shard, which has been read to the CPU
-        return torch_private.dtensor_like(parameter, shards.to_local(saved).to(shards.to_local(parameter)))
-    if shards.is_sharded(parameter):
-        return shards.shard_like(saved, parameter).to(parameter.dtype)
-    return shards.read(saved).to(parameter)
-
-
-def _averaged(ranks: list[Part]) -> Part:
-    """One part that, held by every rank, adds up to what the saved ranks held between them."""
-    merged: Part = _mean_factors(ranks) | {"gradients": {}}
-    if "groups" in merged:
-        merged["groups"] = [_mean_factors(groups) for groups in zip(*(own["groups"] for own in ranks), strict=True)]
-    for own in ranks:
-        for index, gradient in own["gradients"].items():
-            normalizer, mean = _factors_of(own, index)["unit"], _factors_of(merged, index)["unit"]
-            share = 1.0 if normalizer is None else float(normalizer / (mean or 1))
-            merged["gradients"][index] = gradient * (share / len(ranks)) + merged["gradients"].get(index, 0)
-    return merged
-
-
-def _mean_factors(parts: Any) -> Part:
-    if parts[0]["unit"] is None:
-        return dict(parts[0])
-    return parts[0] | {name: torch.stack([part[name] for part in parts]).mean() for name in ("unit", "total")}
+    saved_gradients.restore(engine, record, common, ranks, same_ranks=same_size and same_strategy)

@@ -2,43 +2,24 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
-from typing_extensions import override
 
-from fabric._core.tensors import quantized, shards
 from fabric._core.tensors.torch_private import uncompiled
 from fabric._parallel.optimizers.step import optimizers_in, parameters_of, state_of
-from fabric._parallel.placement import is_deferred
 from fabric._setup.pipeline import set_up_batch_norm, setup_module
 from fabric._step.engine import GradientEngine
-from fabric._step.gradients.parameter_hooks import carry_over_hooks
-from fabric._step.gradients.registry import ModuleRecord, replace_parameters
+from fabric._step.gradients.parameter_hooks import remove_hook
+from fabric._step.gradients.registry import ModuleRecord
 from fabric._step.module import FabricModule
 from fabric._step.optimizer import FabricOptimizer, drop_foreign_state, find_record, wrap
-from fabric.errors import ConfigError, UsageError
+from fabric.errors import ConfigError
 from fabric.strategies import Strategy
-
-_SHARDED = "_fabric_sharded"
-
-
-@dataclass
-class _Sharded:
-    """Kept on a sharded module. It cannot be sharded twice, so setting it up again goes on with the first set-up."""
-
-    record: ModuleRecord
-    entry: nn.Module
-    parameter_names: list[str]
-
-    @override
-    def __reduce__(self) -> Any:
-        return type(None), ()  # a copy of the module has not been set up
 
 
 class Setup:
@@ -89,14 +70,20 @@ class Setup:
         if isinstance(uncompiled(entry), FabricModule):  # a deep copy of a set-up one
             entry = uncompiled(entry).module
         module = uncompiled(entry)
-        sharded = vars(module).get(_SHARDED)
-        if sharded is not None and sharded.record in list(registry.modules):
-            set_up_batch_norm(strategy, module, sync_batchnorm)
-            return self._sharded_module_again(entry, sharded)
-        outdated = self._forget(module)
+        outdated: list[ModuleRecord] = []
+        if registry.state_count:
+            from fabric._step import setup_again
+
+            if (wrapper := setup_again.same_sharded_module(strategy, registry, entry)) is not None:
+                set_up_batch_norm(strategy, module, sync_batchnorm)
+                return wrapper
+            outdated = setup_again.forget(registry, module)
         result = setup_module(strategy, entry, move, registry.module_grad_syncs(), sync_batchnorm)
         self._successors.update(result.successors)
         for old, new in result.successors.items():
+            from fabric._setup.relink import carry_over_hooks
+
+            remove_hook(old)
             carry_over_hooks(old, new)
         self._removed.update(result.removed)
         record = self.engine.add_module(result.grad_sync)
@@ -112,37 +99,12 @@ class Setup:
             if earlier.module is record.grad_sync.module:
                 earlier._fabric_follow(record)
         if strategy.shards_model:
-            vars(record.grad_sync.module)[_SHARDED] = _Sharded(record, result.entry, _names(record.grad_sync.module))
+            from fabric._step import setup_again
+
+            setup_again.remember_sharded(record, result.entry)
         wrapper = FabricModule(record, result.entry, strategy.precision, strategy.root_device)
         self._wrappers.add(wrapper)
         return wrapper
-
-    def _forget(self, module: nn.Module) -> list[ModuleRecord]:
-        """Undo an earlier set-up of this module, and return its record if that is still alive.
-
-        The ranks may differ in whether it is, so this must not communicate.
-        """
-        registry = self.engine.registry
-        records = [record for record in registry.modules if record.grad_sync.module is module]
-        for state in registry.states:
-            is_transformed = state.scale is not None or state.normalizer is not None
-            if state.grad_sync.module is module and state.is_pending and is_transformed and state.has_gradients():
-                raise UsageError(
-                    f"This {type(module).__name__} has scaled or weighted gradients that no optimizer has stepped on. "
-                    "Call optimizer.step() or model.zero_grad() before you set it up again."
-                )
-        registry.remove_module(module)
-        return records
-
-    def _sharded_module_again(self, entry: nn.Module, sharded: _Sharded) -> FabricModule:
-        module = uncompiled(entry)
-        if changed := set(_names(module)).symmetric_difference(sharded.parameter_names):
-            raise ConfigError(
-                f"This {type(module).__name__} is sharded already, and has since gained or lost {min(changed)!r}. "
-                "Build the new model, load fabric.full_state_dict(model) or a checkpoint into it, and set that up."
-            )
-        entry = sharded.entry if entry is module else entry
-        return FabricModule(sharded.record, entry, self._strategy.precision, self._strategy.root_device)
 
     def optimizer(self, optimizer: Optimizer, after_step: Callable[[], None] | None) -> Any:
         """Set up an optimizer."""
@@ -160,37 +122,9 @@ class Setup:
                 f"This {type(optimizer).__name__} trains {lost[0]!r}, which set-up has taken out of the model, and no "
                 "parameter has that name now. Set the model up first, and build the optimizer from what that returns."
             )
-        replace_parameters(optimizer, {old: self._successors[old] for old in held if old in self._successors})
-        for holder in optimizers_in(optimizer):
-            for group in holder.param_groups:
-                for parameter in group["params"]:
-                    if isinstance(state := state_of(holder).get(parameter), dict):
-                        for key, value in state.items():
-                            state[key] = self._placed(holder, parameter, group, key, value)
+        successors = {old: self._successors[old] for old in held if old in self._successors}
+        if successors or any(map(state_of, optimizers_in(optimizer))):
+            from fabric._setup import relink
 
-    def _placed(self, optimizer: Optimizer, parameter: Tensor, group: dict[str, Any], key: Any, value: Any) -> Any:
-        """A value of the optimizer's state, with the device, dtype and sharding that a step would have given it."""
-        if not isinstance(value, Tensor) or value.is_meta or parameter.is_meta:
-            return value
-        if is_deferred(value):  # as Adagrad makes its state from a parameter that was built empty
-            value = value.compute()  # type: ignore[attr-defined]
-        device = shards.to_local(parameter).device
-        if key == "step" or (value.dim() == 0 and parameter.dim() > 0):  # only some kernels count on the device
-            return value.to(device) if group.get("fused") or group.get("capturable") else value
-        if quantized.is_low_bit_optimizer(optimizer) or quantized.is_wrapper(value):
-            from fabric._quantization import optimizer_state
-
-            if optimizer_state.is_bitsandbytes(optimizer):
-                return value.to(device)
-            if not shards.is_sharded(value) and optimizer_state.is_quantized_state(optimizer, key, value):
-                value = optimizer_state.read(optimizer, parameter, key, value)
-        if shards.is_sharded(parameter) and not shards.is_sharded(value) and value.shape == parameter.shape:
-            value = shards.shard_like(value, parameter)
-        if value.is_floating_point() and parameter.is_floating_point():
-            steps_in_fp32 = parameter.dtype == torch.float16 and self.engine.loss_scale
-            value = value.to(torch.float32 if steps_in_fp32 else parameter.dtype)
-        return value.to(device)
-
-
-def _names(module: nn.Module) -> list[str]:
-    return [name for name, _ in module.named_parameters()]
+            relink.replace_parameters(optimizer, successors)
+            relink.place_state(optimizer, steps_in_fp32=self._strategy.precision.scales_loss)

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from fabric._core.tensors import shards, torch_private
 from fabric._parallel.optimizers.step import parameters_of, state_of
+from fabric._setup.relink import replace_parameters
 from fabric._step.fp16.overflows import any_overflow
-from fabric._step.gradients.registry import OptimizerRecord, replace_parameters
+from fabric._step.gradients.registry import OptimizerRecord
 from fabric.errors import UsageError
 
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabric._core.tensors import torch_private
-
 _HOOKS = WeakIdKeyDictionary()
 """The handle of each parameter's hook. It has one at most, whichever Fabric has set it up last."""
 
@@ -25,13 +23,3 @@ def remove_hook(parameter: Tensor) -> None:
     """Undo `set_hook`, if it was called."""
     if parameter in _HOOKS:
         _HOOKS.pop(parameter).remove()
-
-
-def carry_over_hooks(old: Tensor, new: Tensor) -> None:
-    """Give the parameter that set-up has put in another's place the gradient hooks that the user gave that one."""
-    remove_hook(old)
-    if new.requires_grad:
-        for hook in torch_private.gradient_hooks(old):
-            new.register_hook(hook)
-        for hook in torch_private.post_accumulate_hooks(old):
-            new.register_post_accumulate_grad_hook(hook)

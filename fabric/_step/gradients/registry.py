@@ -13,13 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabric._core.tensors import shards, torch_private
+from fabric._core.tensors import torch_private
 from fabric._parallel import placement
-from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
-from fabric._parallel.optimizers.parameter_order import match_across_ranks
-from fabric._parallel.optimizers.step import OptimizerStep, optimizers_in, parameters_of, state_of
+from fabric._parallel.grad_sync import GradSync
+from fabric._parallel.optimizers.parameter_naming import match_across_ranks
+from fabric._parallel.optimizers.step import OptimizerStep, optimizers_in, parameters_of
 from fabric._step.gradients.grad_state import GradState
-from fabric.errors import ConfigError
 from fabric.strategies import Strategy
 
 
@@ -35,6 +34,10 @@ class ModuleRecord:
         self.states: list[GradState] = []
         self.parts: list[ModuleRecord] = []
         """The modules that were set up earlier, and have some of this one's parameters."""
+
+    def wrap_forward(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """Have the module's call, or a marked method, draw this rank's random numbers and reduce its gradients."""
+        return self.with_own_numbers(self.grad_sync.wrap_forward(function, name))
 
 
 class OptimizerRecord:
@@ -82,19 +85,6 @@ class OptimizerRecord:
         """A gradient is known by its `__dict__`, which this holds. Its own id is used again once it is freed."""
         grads = [parameter.grad for parameter in self.parameters]
         return [(id(vars(grad)), torch_private.version(grad), vars(grad)) for grad in grads if grad is not None]
-
-
-def replace_parameters(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
-    """Point an optimizer, and the state that it has, at other tensors."""
-    if not replacements:
-        return
-    for holder in optimizers_in(optimizer):  # a wrapper may share its groups and state with an inner one, or not
-        for group in holder.param_groups:
-            group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
-        state = state_of(holder)
-        moved = {replacements.get(key, key): values for key, values in state.items()}
-        state.clear()
-        state.update(moved)
 
 
 class _WeakList:
@@ -187,7 +177,9 @@ class Registry:
                 states.append(state if len(held) == len(state.parameters) else self._split(state, held))
                 left = {parameter: None for parameter in left if parameter not in held}
         if left and not any(map(placement.is_empty, left)):
-            states.append(self._add_state(self._replicate(list(left))))
+            from fabric._step.gradients.outside_models import replicate
+
+            states.append(self._add_state(replicate(self._strategy, list(left))))
         outside = [state for state in states if state.grad_sync.is_outside_models]
         for state in states:
             state.optimizer_number = max(record.number, state.optimizer_number or 0)
@@ -215,23 +207,3 @@ class Registry:
             if state in holder.states:
                 holder.states.append(part)
         return part
-
-    def _replicate(self, parameters: list[Tensor]) -> GradSync:
-        """Give parameters that are in no set-up module rank 0's values, and have their gradients averaged."""
-        strategy, holder = self._strategy, nn.Module()
-        torch_private.parameter_slots(holder).update({f"optimizer parameter {n}": p for n, p in enumerate(parameters)})
-        if strategy.world_size == 1:
-            grad_sync = GradSync(holder)
-        else:
-            if strategy.sync_module_states and any(map(shards.is_sharded, parameters)):
-                raise ConfigError(
-                    "This optimizer has a DTensor that no model had at set-up, so nothing would reduce its gradient. "
-                    "weight_norm and load_state_dict(assign=True) make such parameters: use them before set-up, or "
-                    "use strategy='ddp_sharded'. Shard your own in ModelParallelStrategy's parallelize_fn."
-                )
-            with strategy.comm.call("setup"):
-                if strategy.sync_module_states:
-                    placement.sync_module_states(holder, strategy.comm)
-            grad_sync = AllReduceGradSync(holder, strategy.mesh.gradient_comm)
-        grad_sync.is_outside_models = True
-        return grad_sync

@@ -1,0 +1,55 @@
+"""An optimizer's methods beyond torch's, such as SAM's `first_step` or a schedule-free optimizer's `eval`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from fabric._step.stepper import Stepper
+
+
+def wrap_method(stepper: Stepper, name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+    """What a set-up optimizer has in place of its method `own`."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if stepper.engine.fast_path or stepper.record.is_running:
+            return own(*args, **kwargs)
+        result = _call(stepper, name, lambda: own(*args, **kwargs))
+        is_context = isinstance(result, AbstractContextManager) and not isinstance(result, Optimizer)
+        return _MethodContext(result, partial(_call, stepper, name)) if is_context else result
+
+    return method
+
+
+def _call(stepper: Stepper, name: str, call: Callable[[], Any]) -> Any:
+    """Run the optimizer's code on final gradients, and have the strategy follow any change of the weights."""
+    record, scaled = stepper.record, stepper.scaled
+    has_gradients = any(state.is_pending for state in record.states)
+    stepper.before_own_code()
+    versions = stepper.weight_versions()
+    in_fp32 = scaled.updating(stepper.gradients()) if scaled and not has_gradients else nullcontext()
+    with record.running(), record.step.clearing(), in_fp32:
+        result = call()
+    has_stepped = has_gradients and stepper.weight_versions() != versions
+    if scaled and has_stepped:
+        raise scaled.cannot_skip(f".{name}() changes weights while there are gradients", ", or call it after step()")
+    record.step.after_update_outside_step(name, has_stepped)
+    return result
+
+
+class _MethodContext:
+    """A context that a method has returned, as for `with optimizer.averaged():`. Its two ends are such methods too."""
+
+    def __init__(self, context: AbstractContextManager[Any], call_method: Callable[[Callable[[], Any]], Any]) -> None:
+        self._context, self._call_method = context, call_method
+
+    def __enter__(self) -> Any:
+        return self._call_method(self._context.__enter__)
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._call_method(lambda: self._context.__exit__(*error))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
