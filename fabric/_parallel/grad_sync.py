@@ -16,8 +16,6 @@ from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import torch_private
-from fabric._core.tensors.flat import buckets, flatten, unflatten
-from fabric._core.tensors.shards import to_local
 from fabric._parallel.placement import persistent_buffers
 from fabric.errors import UsageError
 
@@ -183,60 +181,15 @@ class AllReduceGradSync(GradSync):
 
     def broadcast_buffers(self) -> None:
         """Give every rank the first one's buffers, such as batch-norm statistics."""
-        if not self._buffers or self.comm.size == 1:
-            return
-        places = {name: (torch_private.buffer_slots(owner), key) for name, (owner, key) in self._buffers.items()}
-        buffers = {name: slots[key] for name, (slots, key) in places.items() if key in slots and slots[key] is not None}
+        if self._buffers and self.comm.size > 1:
+            from fabric._parallel import buffer_sync
 
-        def describe() -> list[str]:
-            return [f"the buffer {name!r} is {b.dtype} of shape {list(b.shape)}" for name, b in buffers.items()]
-
-        self.comm.check_same([(buffer.shape, buffer.dtype) for buffer in buffers.values()], describe, _SAME_BUFFERS)
-        local_buffers = map(to_local, buffers.values())
-        self.comm.broadcast_coalesced(
-            plain for buffer in local_buffers for plain in torch_private.inner_tensors(buffer)
-        )
+            buffer_sync.broadcast(self._buffers, self.comm)
 
 
-_SAME_BUFFERS = (
-    "A buffer in the state dict is copied from rank 0 after each backward pass, so it needs one shape on all ranks. "
-    "Register a cache with persistent=False."
-)
-
-
-@torch.no_grad()
 def average_gradients(parameters: Iterable[Tensor], comm: Communicator) -> None:
     """Average `.grad` in place. A parameter that some ranks did not use counts as zero there."""
-    if comm.size == 1:
-        return
-    for bucket in buckets(parameter for parameter in parameters if parameter.requires_grad):
-        _average_bucket(bucket, comm)
+    if comm.size > 1 and (trained := [parameter for parameter in parameters if parameter.requires_grad]):
+        from fabric._parallel import flat_average
 
-
-def _average_bucket(parameters: list[Tensor], comm: Communicator) -> None:
-    unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
-    grads = [_dense_grad(parameter) for parameter in parameters]
-    values = [to_local(grad) for grad in grads]
-    # A flag for each parameter travels with the gradients, so that one that no rank used can keep a gradient of None.
-    used = values[0].new_ones(len(parameters))
-    for index in unused:
-        used[index].zero_()
-    flat = flatten([*values, used])
-    comm.average_(flat)
-    *averages, used = unflatten(flat, [*values, used])
-    torch_private.foreach_copy_(values, averages)
-
-    for parameter, grad in zip(parameters, grads, strict=True):
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = grad.to_sparse(1)
-    if unused:  # reading the flags waits for the device, so it is done only when it must be
-        comm.flush_graph()
-        used_anywhere = used.tolist()
-        for index in unused:
-            parameters[index].grad = grads[index] if used_anywhere[index] else None
-
-
-def _dense_grad(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        return torch.zeros_like(parameter)
-    return parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+        flat_average.average(trained, comm)

@@ -7,54 +7,24 @@ reduced. Any stage may replace parameters, so the pipeline reports which one too
 optimizers are pointed at the new ones. Parts of the module that were set up earlier are hidden from every stage.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fabric._comm.communicator import Communicator
 from fabric._core.process import seeds
-from fabric._core.tensors.shards import is_sharded
-from fabric._core.tensors.torch_private import (
-    BatchNorm,
-    child_slots,
-    is_managed_by_fsdp,
-    parameter_slots,
-    uncompiled,
-)
+from fabric._core.tensors.torch_private import BatchNorm, uncompiled
 from fabric._parallel import placement
 from fabric._parallel.grad_sync import GradSync
-from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import Slot, parameter_in, slots_by_name
-from fabric._parallel.randomness.rank_random import RankRandom
-from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError
-from fabric.plugins.precision.precision import Precision
+from fabric.strategies import Strategy
 
-
-class Parallelism(Protocol):
-    """What the pipeline needs of a strategy. `Strategy` documents each member."""
-
-    accelerator: Accelerator
-    precision: Precision
-    shards_model: bool
-    sync_module_states: bool
-    offloads_to_cpu: bool
-    replicas_differ: bool
-
-    @property
-    def comm(self) -> Communicator: ...
-    @property
-    def mesh(self) -> Mesh: ...
-    @property
-    def rank_random(self) -> RankRandom: ...
-    @property
-    def root_device(self) -> torch.device: ...
-    def parallelize(self, module: nn.Module) -> nn.Module: ...
-    def grad_sync(self, module: nn.Module) -> GradSync: ...
+if TYPE_CHECKING:
+    from fabric._setup.replaced_parameters import ReplacedParameters
 
 
 @dataclass(frozen=True)
@@ -71,13 +41,18 @@ class SetupResult:
 
 
 def setup_module(
-    strategy: Parallelism, entry: nn.Module, move: bool, earlier: Collection[GradSync], sync_batchnorm: bool = True
+    strategy: Strategy, entry: nn.Module, move: bool, earlier: Collection[GradSync], sync_batchnorm: bool = True
 ) -> SetupResult:
     """Set up a module, which may be compiled. `earlier` are the modules that were set up before."""
     comm, device, module = strategy.comm, strategy.root_device, uncompiled(entry)
-    with comm.call("setup"), _earlier_parts_hidden(module, earlier) as has_hidden_parts, ExitStack() as stack:
-        before = _Parameters(module)
-        entry = _replaced(entry, strategy.precision.convert_module(module), "convert_module")
+    with comm.call("setup"), ExitStack() as stack:
+        has_hidden_parts = False
+        if earlier:
+            from fabric._setup.earlier_parts import hidden_from_setup
+
+            has_hidden_parts = stack.enter_context(hidden_from_setup(module, earlier))
+        before = {name: (slot, parameter_in(slot)) for name, slot in slots_by_name(module).items()}
+        entry = _new_entry(entry, strategy.precision.convert_module(module), "convert_module")
         module = uncompiled(entry)
         if quantization := placement.quantization_for(module):
             quantization.prepare_layers(module, device, move=move and not strategy.shards_model)
@@ -88,11 +63,12 @@ def setup_module(
             placement.sync_module_states(module, comm)
         set_up_batch_norm(strategy, module, sync_batchnorm)  # first, so that an activation checkpoint goes around it
 
-        entry = _replaced(entry, strategy.parallelize(module), "parallelize_fn")
+        entry = _new_entry(entry, strategy.parallelize(module), "parallelize_fn")
         module = uncompiled(entry)
         if quantization:
             quantization.check_after_parallelize(module)
-        before.tie_again(module)
+        if replaced := _replaced_parameters(before, module):
+            replaced.tie_again(module)
         if strategy.sync_module_states and comm.size > 1:
             placement.check_same_tensors(module, comm, _SAME_PARAMETERS)
         if move and strategy.shards_model:
@@ -109,12 +85,12 @@ def setup_module(
         grad_sync.needs_init = needs_init
         if has_hidden_parts:
             grad_sync.fix_submodules()
-        return SetupResult(entry, grad_sync, *before.relink(module))
+        replaced = _replaced_parameters(before, module)
+        successors, removed = replaced.successors_and_removed(module) if replaced else ({}, {})
+        return SetupResult(entry, grad_sync, successors, removed)
 
 
-def _take_initial_values(
-    strategy: Parallelism, module: nn.Module, stack: ExitStack
-) -> Callable[[nn.Module], bool] | None:
+def _take_initial_values(strategy: Strategy, module: nn.Module, stack: ExitStack) -> Callable[[nn.Module], bool] | None:
     """If the module was built empty, the function that fills it once it is sharded, and says whether values lack."""
     if not placement.has_empty_tensors(module):
         return None
@@ -128,7 +104,7 @@ def _take_initial_values(
     return lambda sharded: materialize.materialize(sharded, device, comm, strategy.offloads_to_cpu, initial)
 
 
-def _prepare_shards(strategy: Parallelism, module: nn.Module) -> None:
+def _prepare_shards(strategy: Strategy, module: nn.Module) -> None:
     """Make `load_state_dict`, `nn.init` and dropout do to a sharded model what they do to a plain one."""
     from fabric._parallel.randomness import cpu_shards, sharded_dropout
     from fabric._parallel.sharded import state_dicts
@@ -138,25 +114,14 @@ def _prepare_shards(strategy: Parallelism, module: nn.Module) -> None:
     sharded_dropout.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
 
 
-def set_up_batch_norm(strategy: Parallelism, module: nn.Module, sync: bool) -> None:
+def set_up_batch_norm(strategy: Strategy, module: nn.Module, sync: bool) -> None:
     """Have batch norm use the global batch, or this rank's own. A model without any loads no code for that."""
-    if sync and not strategy.replicas_differ and strategy.mesh.loss_count > 1:
-        _refuse_scripted_batch_norm(module)
-    if strategy.comm.size > 1 and any(isinstance(part, BatchNorm) for part in module.modules()):
-        from fabric._parallel import batch_norm
+    if strategy.comm.size > 1 and any(
+        isinstance(part, BatchNorm | torch.jit.ScriptModule) for part in module.modules()
+    ):
+        from fabric._setup import batch_norm
 
-        batch_norm.set_up(module, strategy.mesh, sync, strategy.replicas_differ)
-
-
-def _refuse_scripted_batch_norm(module: nn.Module) -> None:
-    """TorchScript runs no Python forward. A frozen layer in eval mode, as in a perceptual loss, needs none."""
-    for name, part in module.named_modules():
-        is_scripted = isinstance(part, torch.jit.ScriptModule) and "BatchNorm" in getattr(part, "original_name", "")
-        if is_scripted and (part.training or any(parameter.requires_grad for parameter in part.parameters())):
-            raise ConfigError(
-                f"The batch norm {name!r} is TorchScript, and so cannot use the global batch. Set up the model that it "
-                "was made from, or pass sync_batchnorm=False to keep each rank's own statistics."
-            )
+        batch_norm.set_up(strategy, module, sync)
 
 
 _SAME_PARAMETERS = (
@@ -165,112 +130,24 @@ _SAME_PARAMETERS = (
 )
 
 
-def _replaced(entry: nn.Module, result: Any, source: str) -> nn.Module:
-    """The new entry, after a function of the module has returned `result`."""
+def _new_entry(entry: nn.Module, result: Any, source: str) -> nn.Module:
+    """What a forward is to call, after a function of the module has returned `result`."""
     if not isinstance(result, nn.Module):
         raise ConfigError(f"{source} returned {result!r}. It must return the model.")
     return entry if result is uncompiled(entry) else result
 
 
-class _Parameters:
-    """A module's parameters as they were before set-up, with the slots and the names that each had."""
+def _replaced_parameters(before: dict[str, tuple[Slot, Tensor]], module: nn.Module) -> "ReplacedParameters | None":
+    """None as long as each parameter from `before` set-up is still in its place."""
+    slots = slots_by_name(module)
+    if all(slots.get(name) == slot and parameter_in(slot) is parameter for name, (slot, parameter) in before.items()):
+        return None
+    from fabric._setup import replaced_parameters
 
-    def __init__(self, module: nn.Module) -> None:
-        self._slots: dict[Tensor, list[tuple[Slot, str]]] = {}
-        for name, slot in slots_by_name(module).items():
-            self._slots.setdefault(parameter_in(slot), []).append((slot, name))
-
-    def _find_slots(self, module: nn.Module) -> dict[Tensor, list[Slot]]:
-        """Where each parameter's successor is now: in the same slot, or else under the same name."""
-        by_name = slots_by_name(module)
-        live = set(by_name.values())
-        found: dict[Tensor, list[Slot]] = {}
-        for parameter, places in self._slots.items():
-            slots = [slot if slot in live else by_name.get(name) for slot, name in places]
-            found[parameter] = [slot for slot in dict.fromkeys(slots) if slot is not None]
-        return found
-
-    def tie_again(self, module: nn.Module) -> None:
-        """`parallelize_module` gives each owner of a tied parameter one of its own. Undo that where it is possible."""
-        for slots in self._find_slots(module).values():
-            for slot in slots[1:]:
-                _tie(slots[0], slot)
-
-    def relink(self, module: nn.Module) -> tuple[dict[Tensor, Tensor], dict[Tensor, str]]:
-        """The `successors` and the `removed` of a `SetupResult`."""
-        kept, successors, removed = set(module.parameters()), {}, {}
-        for parameter, slots in self._find_slots(module).items():
-            if parameter in kept:
-                continue
-            if slots:
-                successors[parameter] = parameter_in(slots[0])
-            else:
-                _, removed[parameter] = self._slots[parameter][0]
-        return successors, removed
+    return replaced_parameters.ReplacedParameters(before)
 
 
-def _tie(first: Slot, second: Slot) -> None:
-    kept, other = parameter_in(first), parameter_in(second)
-    if other is kept:
-        return
-    owner, name = second
-    if _layout(kept) != _layout(other) or is_managed_by_fsdp(owner):
-        raise ConfigError(
-            f"parallelize_fn has untied {type(owner).__name__}.{name} from {type(first[0]).__name__}.{first[1]}. "
-            "Shard both the same way, and tie them again before any fully_shard call."
-        )
-    parameter_slots(owner)[name] = kept
-
-
-def _layout(parameter: Any) -> tuple[Any, ...]:
-    sharding = (parameter.device_mesh, parameter.placements) if is_sharded(parameter) else None
-    return parameter.shape, sharding
-
-
-@contextmanager
-def _earlier_parts_hidden(module: nn.Module, earlier: Collection[GradSync]) -> Iterator[bool]:
-    """Take out of the module whatever belongs to a model that is set up already, and yield whether there was any.
-
-    Those parts are converted, sharded and reduced once, by the model that had them first.
-    """
-    owned = {parameter for grad_sync in earlier for parameter in grad_sync.parameters}
-    roots = {grad_sync.module for grad_sync in earlier}
-    hidden: list[tuple[dict[str, Any], str, Any]] = []
-
-    def hide(slots: dict[str, Any], name: str, stand_in: Any) -> None:
-        hidden.append((slots, name, slots[name]))
-        slots[name] = stand_in
-
-    def visit(owner: nn.Module, prefix: str) -> None:
-        for name, parameter in parameter_slots(owner).items():
-            if parameter is not None and parameter in owned:
-                _refuse_shared_shard(prefix + name, parameter)
-                hide(parameter_slots(owner), name, None)
-        for name, child in child_slots(owner).items():
-            if child is None:
-                continue
-            if next(child.modules()) in roots:  # a set-up model lists its original first
-                hide(child_slots(owner), name, nn.Identity())
-            else:
-                visit(child, f"{prefix}{name}.")
-
-    try:
-        visit(module, "")
-        yield bool(hidden)
-    finally:
-        for slots, name, value in hidden:
-            slots[name] = value
-
-
-def _refuse_shared_shard(name: str, parameter: Tensor) -> None:
-    if is_sharded(parameter):
-        raise ConfigError(
-            f"{name!r} is also part of another model, which has sharded it and alone can gather it. Set the shared "
-            "module up by itself first, with fabric.setup_module(), and build both models from what that returns."
-        )
-
-
-def _sync_random_state(strategy: Parallelism) -> None:
+def _sync_random_state(strategy: Strategy) -> None:
     """Ranks that get the same batches have activations in common, and dropout must drop the same ones on each."""
     comm, accelerator, device = strategy.mesh.batch_comm, strategy.accelerator, strategy.root_device
     if comm.size > 1:
