@@ -17,15 +17,6 @@ from typing_extensions import override
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import torch_private
 from fabric._parallel.placement import persistent_buffers
-from fabric.errors import UsageError
-
-
-def unsupported_in_join(what: str) -> UsageError:
-    """The error for something that needs a collective which the finished ranks of a `Join` would not answer."""
-    return UsageError(
-        f"torch's Join does not work with {what}. In its place, write `for batch in fabric.in_step(batches):`, "
-        "which ends with the rank that has the fewest."
-    )
 
 
 class GradSync:

@@ -7,15 +7,15 @@ reduced. Any stage may replace parameters, so the pipeline reports which one too
 optimizers are pointed at the new ones. Parts of the module that were set up earlier are hidden from every stage.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fabric._core.process import seeds
 from fabric._core.tensors.torch_private import BatchNorm, uncompiled
 from fabric._parallel import placement
 from fabric._parallel.grad_sync import GradSync
@@ -58,7 +58,9 @@ def setup_module(
             quantization.prepare_layers(module, device, move=move and not strategy.shards_model)
         if move and not strategy.shards_model:  # a model that is to be sharded may not fit on the device yet
             placement.move(module, device)
-        fill = _take_initial_values(strategy, module, stack)
+        fill = None
+        if placement.has_empty_tensors(module):
+            fill = _sharded_stages().take_initial_values(strategy, module, stack)
         if strategy.sync_module_states:
             placement.sync_module_states(module, comm)
         set_up_batch_norm(strategy, module, sync_batchnorm)  # first, so that an activation checkpoint goes around it
@@ -73,13 +75,14 @@ def setup_module(
             placement.check_same_tensors(module, comm, _SAME_PARAMETERS)
         if move and strategy.shards_model:
             placement.move(module, device)
-        # `parallelize_fn` may have added the first empty parameter.
-        fill = fill or _take_initial_values(strategy, module, stack)
+        if fill is None and placement.has_empty_tensors(module):  # `parallelize_fn` has added an empty parameter
+            fill = _sharded_stages().take_initial_values(strategy, module, stack)
         needs_init = fill is not None and fill(module)
-        _sync_random_state(strategy)
+        if strategy.mesh.batch_comm.size > 1:
+            _sharded_stages().sync_random_state(strategy)
         strategy.rank_random.compare_seeds()
         if strategy.shards_model:
-            _prepare_shards(strategy, module)
+            _sharded_stages().prepare_shards(strategy, module)
 
         grad_sync = strategy.grad_sync(module)
         grad_sync.needs_init = needs_init
@@ -90,28 +93,10 @@ def setup_module(
         return SetupResult(entry, grad_sync, successors, removed)
 
 
-def _take_initial_values(strategy: Strategy, module: nn.Module, stack: ExitStack) -> Callable[[nn.Module], bool] | None:
-    """If the module was built empty, the function that fills it once it is sharded, and says whether values lack."""
-    if not placement.has_empty_tensors(module):
-        return None
-    from fabric._setup import materialize
+def _sharded_stages() -> ModuleType:
+    from fabric._setup import sharded_stages
 
-    comm, device = strategy.comm, strategy.root_device
-    if device.type == "xla" and strategy.shards_model:  # XLA shards only tensors that have values
-        lacks_values = materialize.materialize(module, torch.device("cpu"), comm)
-        return lambda _: lacks_values
-    initial = stack.enter_context(materialize.InitialValues(module, device))
-    return lambda sharded: materialize.materialize(sharded, device, comm, strategy.offloads_to_cpu, initial)
-
-
-def _prepare_shards(strategy: Strategy, module: nn.Module) -> None:
-    """Make `load_state_dict`, `nn.init` and dropout do to a sharded model what they do to a plain one."""
-    from fabric._parallel.randomness import cpu_shards, sharded_dropout
-    from fabric._parallel.sharded import state_dicts
-
-    state_dicts.accept_full_tensors(module)
-    cpu_shards.serve(module)
-    sharded_dropout.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
+    return sharded_stages
 
 
 def set_up_batch_norm(strategy: Strategy, module: nn.Module, sync: bool) -> None:
@@ -145,12 +130,3 @@ def _replaced_parameters(before: dict[str, tuple[Slot, Tensor]], module: nn.Modu
     from fabric._setup import replaced_parameters
 
     return replaced_parameters.ReplacedParameters(before)
-
-
-def _sync_random_state(strategy: Strategy) -> None:
-    """Ranks that get the same batches have activations in common, and dropout must drop the same ones on each."""
-    comm, accelerator, device = strategy.mesh.batch_comm, strategy.accelerator, strategy.root_device
-    if comm.size > 1:
-        on_host, on_device = comm.all_gather_object((seeds.host_state(), accelerator.random_state(device)))[0]
-        seeds.set_host_state(on_host)
-        accelerator.set_random_state(device, on_device)

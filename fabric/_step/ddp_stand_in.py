@@ -14,9 +14,26 @@ from torch.distributed.algorithms import Join, Joinable, JoinHook
 from typing_extensions import override
 
 from fabric._parallel.batch_norm import is_synchronised
-from fabric._parallel.grad_sync import AllReduceGradSync, unsupported_in_join
+from fabric._parallel.grad_sync import AllReduceGradSync
 from fabric._step.gradients.grad_state import GradState
+from fabric.errors import UsageError
 from fabric.plugins.precision.precision import Precision
+
+
+def unsupported_in_join(what: str) -> UsageError:
+    """The error for something that needs a collective which the finished ranks of a `Join` would not answer."""
+    return UsageError(
+        f"torch's Join does not work with {what}. In its place, write `for batch in fabric.in_step(batches):`, "
+        "which ends with the rank that has the fewest."
+    )
+
+
+def forward_module(wrapper: Any) -> nn.Module:
+    """The `_forward_module` of a `FabricModule`: its original, the compiled form of that, or a stand-in for DDP."""
+    grad_sync, states = wrapper._fabric_grad_sync, wrapper._fabric_record.states
+    if not isinstance(grad_sync, AllReduceGradSync) or grad_sync.backward_communicates:
+        return wrapper._fabric_entry
+    return DistributedModule(grad_sync, states, wrapper._fabric_forward, wrapper._fabric_precision)
 
 
 class DistributedModule(nn.Module, Joinable):

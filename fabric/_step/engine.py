@@ -9,7 +9,7 @@ In one process with no loss scale and no weights there is nothing to do. The eng
 Whether a call communicates must be the same on all ranks, so it never depends on which models are still alive.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -127,13 +127,10 @@ class GradientEngine:
         return loss
 
     def _run_backward(self, loss: Tensor, args: Any, kwargs: Any, grad_syncs: list[GradSync]) -> None:
-        if len(args) == 4:
-            args, kwargs = args[:3], kwargs | {"inputs": args[3]}
-        if kwargs.get("inputs") is not None:
-            inputs = _as_list(kwargs["inputs"])
-            for grad_sync in grad_syncs:
-                inputs = grad_sync.backward_inputs(inputs)
-            kwargs = kwargs | {"inputs": inputs}
+        if len(args) == 4 or kwargs.get("inputs") is not None:
+            from fabric._step.gradients.backward_inputs import with_live_inputs
+
+            args, kwargs = with_live_inputs(args, kwargs, grad_syncs)
         try:
             loss.backward(*args, **kwargs)
         except RuntimeError as error:
@@ -257,7 +254,7 @@ class GradientEngine:
         self._strays = None  # the loop may now have other losses
         if not self.fast_path or any(grad_sync.is_distributed for grad_sync in self.registry.grad_syncs):
             self._leave_fast_path()
-        self._pass.after_setup()
+        self._pass.share_hooks.renew()
 
     def _leave_fast_path(self) -> None:
         if self.fast_path:
@@ -284,9 +281,3 @@ class GradientEngine:
     def has_model_in_training(self) -> bool:
         """Whether a set-up model that an optimizer trains is in training mode."""
         return any(state.grad_sync.module.training for record in self.registry.optimizers for state in record.states)
-
-
-def _as_list(inputs: Any) -> list[Any]:
-    if isinstance(inputs, Tensor | torch.autograd.graph.GradientEdge):
-        return [inputs]
-    return list(inputs.values() if isinstance(inputs, Mapping) else inputs)

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from fabric._core.tensors import torch_private
 from fabric._core.tensors.torch_private import uncompiled
-from fabric._parallel.grad_sync import AllReduceGradSync, GradSync
+from fabric._parallel.grad_sync import GradSync
 from fabric._precision.casting import WriteBack
 from fabric._step.gradients.registry import ModuleRecord
 from fabric.errors import ConfigError, UsageError
@@ -83,15 +83,6 @@ class FabricModule(nn.Module):
             _fabric_forward=record.wrap_forward(self._fabric_entry, "forward"),
         )
 
-    def _fabric_forward_module(self) -> Any:
-        """Lightning's `_forward_module`: the module, its compiled form, or a stand-in for torch's DDP."""
-        grad_sync = self._fabric_grad_sync
-        if not isinstance(grad_sync, AllReduceGradSync) or grad_sync.backward_communicates:
-            return self._fabric_entry
-        from fabric._step.ddp_stand_in import DistributedModule
-
-        return DistributedModule(grad_sync, self._fabric_record.states, self._fabric_forward, self._fabric_precision)
-
     @override
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the module in the chosen precision."""
@@ -151,7 +142,9 @@ class FabricModule(nn.Module):
         if name == "dtype" and not hasattr(module, name):
             return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
         if name in _LIGHTNINGS_ATTRIBUTES and not hasattr(module, name):
-            return module if name == "_original_module" else self._fabric_forward_module()
+            from fabric._step.ddp_stand_in import forward_module
+
+            return module if name == "_original_module" else forward_module(self)
         value = getattr(module, name)
         if name == "save_pretrained":  # the tensors that it is given are weights to write, not inputs of a forward
             return value

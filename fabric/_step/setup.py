@@ -93,15 +93,12 @@ class Setup:
             if any(self._successors.get(p, p) in own or p in result.removed for p in optimizer.parameters):
                 self._relink(optimizer.optimizer)
                 self.engine.assign(optimizer)
-        for parent in registry.modules:
-            parent.parts = [record if part in outdated else part for part in parent.parts]
-        for earlier in self._wrappers:
-            if earlier.module is record.grad_sync.module:
-                earlier._fabric_follow(record)
-        if strategy.shards_model:
+        if outdated or strategy.shards_model:
             from fabric._step import setup_again
 
-            setup_again.remember_sharded(record, result.entry)
+            setup_again.follow(outdated, record, registry, self._wrappers)
+            if strategy.shards_model:
+                setup_again.remember_sharded(record, result.entry)
         wrapper = FabricModule(record, result.entry, strategy.precision, strategy.root_device)
         self._wrappers.add(wrapper)
         return wrapper

@@ -3,6 +3,7 @@
 A replicated module's first set-up is undone. A sharded one cannot be sharded twice, so it goes on with its first.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,17 @@ def forget(registry: Registry, module: nn.Module) -> list[ModuleRecord]:
             )
     registry.remove_module(module)
     return records
+
+
+def follow(
+    outdated: list[ModuleRecord], record: ModuleRecord, registry: Registry, wrappers: Iterable[FabricModule]
+) -> None:
+    """Have a module's earlier wrappers, and the set-up models that contain it, use its new record."""
+    for parent in registry.modules:
+        parent.parts = [record if part in outdated else part for part in parent.parts]
+    for wrapper in wrappers:
+        if wrapper.module is record.grad_sync.module:
+            wrapper._fabric_follow(record)
 
 
 @dataclass

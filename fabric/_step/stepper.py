@@ -11,11 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fabric._core.tensors import torch_private
-from fabric._parallel.grad_sync import unsupported_in_join
 from fabric._step import clip
 from fabric._step.engine import GradientEngine
-from fabric._step.gradients.grad_state import Phase
 from fabric._step.gradients.registry import OptimizerRecord
 from fabric.errors import UsageError
 
@@ -40,6 +37,8 @@ class Stepper:
         if engine.registry.has_changed(record):
             engine.assign(record)
         if record.step.needs_all_ranks and any(state.grad_sync.in_join for state in record.states):
+            from fabric._step.ddp_stand_in import unsupported_in_join
+
             raise unsupported_in_join(f"strategy={engine.strategy.name!r}, whose optimizer step needs all ranks")
         if not engine.fast_path:
             engine.before_use(record, call)
@@ -116,16 +115,6 @@ class Stepper:
         """Tell the modules that their parameters are about to change. FSDP then drops any gathered copies."""
         for grad_sync in dict.fromkeys(state.grad_sync for state in self.record.states):
             grad_sync.before_step()
-
-    def before_own_code(self) -> None:
-        """The optimizer's code may read gradients and change weights from its first line."""
-        if any(state.phase is Phase.ACCUMULATING for state in self.record.states):
-            self.make_final()
-        self.before_changing_weights()
-
-    def weight_versions(self) -> list[int]:
-        """Numbers that change whenever a parameter is written in place."""
-        return [torch_private.version(parameter) for parameter in self.record.parameters]
 
 
 def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -191,6 +191,29 @@ def test_loops_match_plain_pytorch(fabric):
         assert_as_plain(fabric, loop)
 
 
+@pytest.mark.parametrize("bare", [False, True])
+@on_ranks(["ddp2", "ddp3-gloo", "ddp2-find-unused"])
+def test_one_rank_may_run_a_forward_with_gradients_between_accumulated_steps(fabric, bare):
+    def loop(own):
+        model, optimizer = set_up(own, mlp())
+        for number, (inputs, targets) in enumerate(batches(own, 6)):
+            if number % 2 == 0 and fabric.is_global_zero:
+                model(inputs)  # as when it logs a sample
+            with own.no_backward_sync(model, enabled=number % 2 == 0):
+                (torch.Tensor.backward if bare else own.backward)(mse(model(inputs), targets))
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    assert_as_plain(fabric, loop)
+
+
+@on_ranks(["ddp2-find-unused"])
+def test_searching_for_unused_parameters_leaves_the_graphs_of_other_outputs(fabric):
+    assert_as_plain(fabric, a_pass_for_each_output)
+
+
 @on_ranks(["zero2"], precision="16-mixed")
 def test_loops_match_plain_pytorch_under_a_loss_scale(fabric):
     for loop in [*EVERYWHERE, a_pass_for_each_output]:

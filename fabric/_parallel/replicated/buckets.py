@@ -48,7 +48,7 @@ class Buckets:
         return self._job.own_group or self._comm.process_group
 
     def expect(self) -> None:
-        """Called whenever DDP's reducer is armed."""
+        """Called before a backward pass that DDP may reduce."""
         self._job.expected.add(self)
 
     def on_full(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -66,7 +66,7 @@ class Buckets:
             buffer = self._held.pop(0).div_(self._comm.size)
             self._under_way.append(dist.all_reduce(buffer, group=self.process_group, async_op=True))
         if is_last:
-            self._job.expected.discard(self)
+            self.withdraw()
 
     def finish(self) -> None:
         """Have each bucket hold its average. Called once all the models of the pass have sent theirs."""
@@ -75,8 +75,8 @@ class Buckets:
         while self._held:
             self._comm.average_(self._held.pop(0))
 
-    def close(self) -> None:
-        """Called when DDP steps aside, so that no other model holds its buckets back for these."""
+    def withdraw(self) -> None:
+        """Undo `expect`, so that no other model holds its buckets back for these."""
         self._job.expected.discard(self)
 
 

@@ -5,8 +5,8 @@ changes the order of summing, so that a resumed run would differ in its last bit
 pass need not reach every parameter. And it steps aside whenever it cannot do the job, such as after a parameter was
 frozen or replaced: gradients are then averaged when backward ends, as `AllReduceGradSync` always does.
 
-Once DDP's reducer is armed, nothing but a backward pass disarms it. So in a loop that calls `fabric.backward`, that
-call arms it rather than the forward, and a forward with no backward pass leaves no trace beyond the step.
+Once DDP's reducer is armed, it reduces the next backward pass, and nothing else disarms it. So the pass itself arms it,
+rather than the forward. A forward that has no backward pass, as when one rank logs a sample, then changes nothing.
 """
 
 from collections.abc import Callable
@@ -28,10 +28,8 @@ from fabric._core.tensors.torch_private import (
 )
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.replicated.buckets import Buckets
-from fabric._parallel.replicated.unused_parameters import UnusedParameters
+from fabric._parallel.replicated.reached_parameters import ReachedParameters
 from fabric.errors import UsageError
-
-_NO_OVERLAP = "DDPStrategy(overlap=False)"
 
 
 class DDPGradSync(AllReduceGradSync):
@@ -51,11 +49,14 @@ class DDPGradSync(AllReduceGradSync):
         self._ddp.register_comm_hook(buckets, Buckets.on_full)
         self._buckets = buckets
         self._prepared = False
-        """Whether a forward has run through DDP, so that the next backward pass is to be reduced."""
+        """Whether the last forward has run through DDP, so that DDP may reduce the next backward pass."""
         self._armed = False
         """Whether DDP's reducer expects a backward pass."""
-        finds_unused_itself = self._ddp.find_unused_parameters or self._ddp.static_graph
-        self._unused = None if finds_unused_itself else UnusedParameters(module, trained, comm)
+        # Only a static graph is armed by DDP's forward, and no forward looks for unused parameters.
+        self._searches_loss = self._ddp.find_unused_parameters and not self._ddp.static_graph
+        self._ddp.require_backward_grad_sync, self._ddp.find_unused_parameters = self._ddp.static_graph, False
+        finds_unused_itself = self._searches_loss or self._ddp.static_graph
+        self._reached = None if finds_unused_itself else ReachedParameters(module, trained, comm)
         self._bucketed = _Snapshot(module, trained)
         self._frozen_at_setup = [parameter for parameter in self.parameters if not parameter.requires_grad]
 
@@ -64,7 +65,7 @@ class DDPGradSync(AllReduceGradSync):
         def forward(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return function(*args, **kwargs)
-            self.has_run_forward = True
+            self.has_run_forward, self._prepared = True, False
             # The compiler and torch.func cannot trace DDP. They get the bare module, and backward is not overlapped.
             if torch.compiler.is_compiling() or is_inside_torch_func():
                 return function(*args, **kwargs)
@@ -73,17 +74,20 @@ class DDPGradSync(AllReduceGradSync):
                 return function(*args, **kwargs)
             vars(self._caller)["function"] = function
             self._prepared = True
-            if ddp.require_backward_grad_sync:
-                self._note_armed()
+            self._armed |= ddp.static_graph
+            self._buckets.expect()
             return ddp(*args, **kwargs)
 
         return forward
 
-    def _note_armed(self) -> None:
-        self._armed = True
-        self._buckets.expect()
-        if self._unused is not None:
-            self._unused.begin_pass()
+    def _arm(self, outputs: list[Tensor]) -> None:
+        """Have DDP reduce this pass, unless it is under `no_backward_sync`."""
+        if self._ddp is not None and (self._armed or (self._prepared and self.sync_enabled)):
+            self._ddp.reducer.prepare_for_backward(outputs)
+            self._armed = True
+            self._buckets.expect()
+            if self._reached is not None:
+                self._reached.begin_pass()
 
     def _usable_ddp(self) -> "_DDP | None":
         """DDP, if its buckets fit the parameters as they are now."""
@@ -95,7 +99,6 @@ class DDPGradSync(AllReduceGradSync):
             return self._ddp
         elif self._armed:
             self._stop_overlapping("a parameter was frozen or replaced after a forward that had no backward pass")
-        self._prepared = False
         return None
 
     @override
@@ -103,10 +106,10 @@ class DDPGradSync(AllReduceGradSync):
         if self._ddp is None:
             return
         self._ddp.remove_hooks()
-        self._buckets.close()
-        if self._unused is not None:
-            self._unused.close()
-        self._ddp = self._unused = None
+        self._buckets.withdraw()
+        if self._reached is not None:
+            self._reached.close()
+        self._ddp = self._reached = None
         self._prepared = self._armed = False
         self._bucketed.release()
 
@@ -124,49 +127,52 @@ class DDPGradSync(AllReduceGradSync):
     def on_first_gradient(self, creates_graph: bool) -> None:
         if creates_graph:
             self._stop_overlapping("DDP's buckets cannot hold gradients that have a graph")
+        elif self._reached is not None:
+            self._arm(outputs=[])  # DDP's own hook on this parameter is still to come
 
     @override
     def will_reduce(self) -> bool:
-        return self.sync_enabled or self._prepared
+        return self.sync_enabled or self._armed
 
     @override
     def before_backward(self, loss: Tensor) -> None:
-        ddp = self._ddp
-        if ddp is None or not self._prepared or ddp.static_graph:
-            return
-        # DDP would look for unused parameters from the last forward's output. The loss may use more, or fewer.
-        ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
-        ddp.require_backward_grad_sync = False
-        self._note_armed()
+        if self._reached is not None:
+            self._reached.clear()  # the last pass may have ended in an error
+        elif self._searches_loss:
+            self._arm([loss])
 
     @override
     def before_step(self) -> None:
         super().before_step()
         if not self._armed:
             self._prepared = False
+            self._buckets.withdraw()
 
     @override
     def send_remaining(self) -> None:
         if self._armed:
-            if self._unused is not None:
-                self._unused.fill_missed()
+            if self._reached is not None:
+                self._reached.fill_missed()
             self._buckets.send(is_last=True)
 
     @override
     def after_backward(self, may_reduce: bool) -> bool:
         if self._ddp is None or not self._armed:
-            is_reduced = super().after_backward(may_reduce)
             self._prepared = False
-            return is_reduced
+            self._buckets.withdraw()
+            if self._reached is not None:
+                self._reached.clear()
+            return super().after_backward(may_reduce)
         if not self._ddp.has_finished_reducing():
             raise UsageError(
                 "This backward pass did not reach every parameter that DDP expected, so DDP cannot finish reducing. "
                 "Leave out find_unused_parameters and static_graph: by default a pass may reach any parameters."
             )
-        self._prepared = self._armed = False
+        # With find_unused_parameters, DDP would count the parameters of a pass that it did not reduce as used.
+        self._prepared, self._armed = self._searches_loss, False
         self._buckets.finish()
-        if self._unused is not None:
-            self._unused.end_pass()
+        if self._reached is not None:
+            self._reached.end_pass()
         if self._copies_out:
             _give_own_memory(self._bucketed.parameters)
         average_gradients(self._frozen_at_setup, self.comm)  # any that were unfrozen since are in no bucket
@@ -175,16 +181,11 @@ class DDPGradSync(AllReduceGradSync):
 
     @override
     def explain(self, error: RuntimeError) -> str | None:
-        if self._ddp is not None and self._ddp.find_unused_parameters and "graph a second time" in str(error):
-            return (
-                "An earlier backward pass has freed this graph. With find_unused_parameters, a pass frees the graphs "
-                "of all the model's outputs. Give it retain_graph=True, or leave that option out."
-            )
-        if self._prepared and "ready only once" in str(error):
+        if self._armed and "ready only once" in str(error):
             return (
                 "A parameter got a gradient twice in one backward pass, and DDP had already sent its bucket. That "
                 "happens when a reentrant activation checkpoint uses it more than once. Pass use_reentrant=False "
-                f"to the checkpoint, or use {_NO_OVERLAP}."
+                "to the checkpoint, or use DDPStrategy(overlap=False)."
             )
         return None
 

@@ -11,92 +11,52 @@ torch's `find_unused_parameters` searches the graph in every step, makes one mor
 reentrant checkpoint.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from fabric._comm.communicator import Communicator
 
 
 class UnusedParameters:
-    """Follows which of one DDP's parameters each backward pass reaches. All ranks construct it in the same call."""
+    """Those of one DDP, on a rank that has missed some. A parameter is known by its index, and a pass by its number."""
 
-    def __init__(self, module: nn.Module, parameters: list[Tensor], comm: Communicator) -> None:
-        self._parameters = parameters
+    def __init__(self, module: nn.Module, parameters: list[Tensor], comm: Communicator, store: Any) -> None:
+        self._parameters, self._comm, self._store = parameters, comm, store
         embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
         self._sparse = {layer.weight for layer in embeddings if layer.sparse}
-        self._pass = _Pass(parameters, comm)
-        # DDP's hooks are on these nodes too. Unlike a tensor's hook, they also run for a gradient of None.
-        self._edges = [get_gradient_edge(parameter) for parameter in parameters]
-        self._handles = [
-            edge.node.register_prehook(partial(self._pass.on_gradient, index)) for index, edge in enumerate(self._edges)
-        ]
+        self._lacking: set[int] = set()
+        """The parameters that this rank has no gradient for, from this pass or an earlier one."""
+        self._old_key: str | None = None
 
-    def begin_pass(self) -> None:
-        """Called whenever DDP's reducer is armed."""
-        self._pass.begin()
+    def note_missed(self, index: int, pass_number: int) -> None:
+        """Called for a parameter that a pass gives no gradient, before DDP learns of that."""
+        if self._parameters[index].grad is None:
+            if not self._lacking and self._comm.size > 1:
+                self._store.add(str(pass_number), 1)
+            self._lacking.add(index)
 
-    def fill_missed(self) -> None:
-        """Called when the pass has ended. Has DDP send its remaining buckets."""
-        parameters, this_pass = self._parameters, self._pass
-        if len(this_pass.reached) < len(parameters):
-            missed = [index for index in range(len(parameters)) if index not in this_pass.reached]
-            for index in missed:
-                this_pass.on_gradient(index, (None,))
-            edges: Any = [self._edges[index] for index in missed]
-            torch.autograd.backward(edges, [self._zeros_like(parameters[index]) for index in missed])
-
-    def end_pass(self) -> None:
-        """Called once the buckets are reduced. Takes the zeros from the parameters that no rank has a gradient for."""
-        for index in self._pass.end():
-            self._parameters[index].grad = None
+    def fill(self, edges: dict[int, Any], pass_number: int) -> None:
+        """Give zeros to the parameters with these gradient edges, so that DDP sends its remaining buckets."""
+        for index in edges:
+            self.note_missed(index, pass_number)
+        torch.autograd.backward(list(edges.values()), [self._zeros_like(self._parameters[index]) for index in edges])
 
     def _zeros_like(self, parameter: Tensor) -> Tensor:
         if parameter in self._sparse:
             return torch.zeros_like(parameter).to_sparse(1)
         return parameter.new_zeros(()).expand(parameter.shape)
 
-    def close(self) -> None:
-        """Remove the hooks."""
-        for handle in self._handles:
-            handle.remove()
+    def end_pass(self, pass_number: int) -> None:
+        """Called once the buckets are reduced. Takes the zeros from the parameters that no rank has a gradient for."""
+        lacking, self._lacking = self._lacking, set()
+        if lacking and self._comm.size > 1:
+            lacking = self._lacking_on_all_ranks(lacking, key=str(pass_number))
+        for index in lacking:
+            self._parameters[index].grad = None
 
-
-class _Pass:
-    """The backward pass that DDP is armed for. Parameters are known by their index."""
-
-    def __init__(self, parameters: list[Tensor], comm: Communicator) -> None:
-        self._parameters, self._comm = parameters, comm
-        self._store: Any = comm.watchdog.part_of_store(f"unused parameters {comm.watchdog.current.number}")
-        self._number = 0
-        """How many passes DDP has reduced."""
-        self._old_key: str | None = None
-        self._is_armed = False
-        self.reached: set[int] = set()
-        self._lacking: set[int] = set()
-
-    def begin(self) -> None:
-        """Start again with no parameter reached."""
-        self._is_armed = True
-        self.reached.clear()
-
-    def on_gradient(self, index: int, gradients: tuple[Tensor | None]) -> None:
-        """Called before DDP sees a parameter's gradient."""
-        self.reached.add(index)
-        if gradients[0] is None and self._is_armed and self._parameters[index].grad is None:
-            if not self._lacking and self._comm.size > 1:
-                self._store.add(str(self._number), 1)
-            self._lacking.add(index)
-
-    def end(self) -> set[int]:
-        """Called once DDP has finished. Returns the parameters that all ranks lack a gradient for."""
-        key, lacking = str(self._number), self._lacking
-        self._number, self._lacking, self._is_armed = self._number + 1, set(), False
-        if not lacking or self._comm.size == 1:
-            return lacking
+    def _lacking_on_all_ranks(self, lacking: set[int], key: str) -> set[int]:
         if self._comm.device.type != "cpu":
             torch.accelerator.current_stream().synchronize()
         if self._old_key is not None:  # all ranks have read it, or this pass could not have been reduced

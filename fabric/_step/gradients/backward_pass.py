@@ -47,7 +47,7 @@ class BackwardPass:
         """The two functions are called at the first gradient of a bare `loss.backward()`, and at its end."""
         self._registry, self._before_bare, self._after_bare = registry, before_bare, after_bare
         self._comm, self._share = strategy.mesh.gradient_comm, strategy.comm.batch_share
-        self._share_hooks = ShareHooks(self._share, registry)
+        self.share_hooks = ShareHooks(self._share, registry)
         self._hooked: weakref.WeakSet[GradSync] = weakref.WeakSet()
         self.always_communicates = False
         """Whether a module was ever set up whose passes communicate even under `no_backward_sync`."""
@@ -70,10 +70,6 @@ class BackwardPass:
         self.always_communicates |= grad_sync.backward_communicates
         self.is_distributed |= grad_sync.is_distributed
 
-    def after_setup(self) -> None:
-        """Called when there are new parameters."""
-        self._share_hooks.renew()
-
     def hook_parameters(self) -> None:
         """Hook the parameters that have no hook yet. A lazy layer can get one only after its first forward."""
         for grad_sync in self._registry.grad_syncs:
@@ -92,7 +88,7 @@ class BackwardPass:
     def of_fabric(self, creates_graph: bool) -> Iterator[None]:
         """The context of `fabric.backward`."""
         self.reached.clear()
-        self._share_hooks.note_pass(is_bare=False)
+        self.share_hooks.note_pass(is_bare=False)
         self._share.is_in_loss, self.creates_graph = True, creates_graph
         try:
             if self.always_communicates:
@@ -109,7 +105,7 @@ class BackwardPass:
             return
         if not self._share.is_in_loss and not self.reached:
             self._before_bare()
-            self._share_hooks.note_pass(is_bare=True)
+            self.share_hooks.note_pass(is_bare=True)
             torch_private.queue_after_backward(self._queue_end_of_bare_pass)
         self.reached.add(grad_sync)
         self.creates_graph |= torch.is_grad_enabled()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fabric._core.tensors import shards
+from fabric._step.optimizer_calls.other_methods import before_own_code, weight_versions
 from fabric._step.stepper import Stepper
 
 
@@ -29,8 +30,8 @@ def step_with_closure(stepper: Stepper, step: Callable[..., Any], args: tuple[An
 def _step(stepper: Stepper, call_step: Callable[[Callable[..., Any]], Any], closure: Callable[..., Any]) -> Any:
     """The step alternates between the optimizer's code and the closure. `between` is open during the former."""
     engine, record, scaled, between = stepper.engine, stepper.record, stepper.scaled, ExitStack()
-    stepper.before_own_code()
-    versions, evaluations = stepper.weight_versions(), 0
+    before_own_code(stepper)
+    versions, evaluations = weight_versions(stepper), 0
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         nonlocal evaluations
@@ -38,7 +39,7 @@ def _step(stepper: Stepper, call_step: Callable[[Callable[..., Any]], Any], clos
         evaluations += 1
         if scaled and evaluations > 1:
             raise scaled.cannot_skip(" evaluates its closure several times a step")
-        if scaled and stepper.weight_versions() != versions:
+        if scaled and weight_versions(stepper) != versions:
             raise scaled.cannot_skip(" changes weights before its closure has given gradients")
         backwards = engine.backwards
         loss = closure(*args, **kwargs)

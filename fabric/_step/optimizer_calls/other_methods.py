@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from fabric._core.tensors import torch_private
+from fabric._step.gradients.grad_state import Phase
 from fabric._step.stepper import Stepper
 
 
@@ -27,16 +29,28 @@ def _call(stepper: Stepper, name: str, call: Callable[[], Any]) -> Any:
     """Run the optimizer's code on final gradients, and have the strategy follow any change of the weights."""
     record, scaled = stepper.record, stepper.scaled
     has_gradients = any(state.is_pending for state in record.states)
-    stepper.before_own_code()
-    versions = stepper.weight_versions()
+    before_own_code(stepper)
+    versions = weight_versions(stepper)
     in_fp32 = scaled.updating(stepper.gradients()) if scaled and not has_gradients else nullcontext()
     with record.running(), record.step.clearing(), in_fp32:
         result = call()
-    has_stepped = has_gradients and stepper.weight_versions() != versions
+    has_stepped = has_gradients and weight_versions(stepper) != versions
     if scaled and has_stepped:
         raise scaled.cannot_skip(f".{name}() changes weights while there are gradients", ", or call it after step()")
     record.step.after_update_outside_step(name, has_stepped)
     return result
+
+
+def before_own_code(stepper: Stepper) -> None:
+    """The optimizer's code may read gradients and change weights from its first line."""
+    if any(state.phase is Phase.ACCUMULATING for state in stepper.record.states):
+        stepper.make_final()
+    stepper.before_changing_weights()
+
+
+def weight_versions(stepper: Stepper) -> list[int]:
+    """Numbers that change whenever a parameter is written in place."""
+    return [torch_private.version(parameter) for parameter in stepper.record.parameters]
 
 
 class _MethodContext:

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from fabric._core.tensors import shards, torch_private
-from fabric._parallel.grad_sync import unsupported_in_join
 from fabric._step.gradients.backward_pass import UNWEIGHTED, BackwardPass, Weighting
 from fabric._step.gradients.grad_state import GradState
 from fabric._step.gradients.late_checks import LateChecks
@@ -59,6 +58,8 @@ class Weights:
     def for_pass(self, weight: Any) -> Tensor:
         """The weight of a pass, which is 0 for a batch of repeats."""
         if any(grad_sync.in_join for grad_sync in self._registry.grad_syncs):
+            from fabric._step.ddp_stand_in import unsupported_in_join
+
             raise unsupported_in_join("backward(weight=...)")
         weight = self.checked(weight)
         return torch.zeros_like(weight) if self._share.value == 0 else weight

@@ -1,0 +1,40 @@
+"""The stages of set-up for a model that was built empty, is sharded, or has ranks that get the same batches."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from fabric._core.process import seeds
+from fabric.strategies import Strategy
+
+
+def take_initial_values(strategy: Strategy, module: nn.Module, stack: ExitStack) -> Callable[[nn.Module], bool]:
+    """Returns the function that fills an empty module once it is sharded, and says whether values are missing."""
+    from fabric._setup import materialize
+
+    comm, device = strategy.comm, strategy.root_device
+    if device.type == "xla" and strategy.shards_model:  # XLA shards only tensors that have values
+        lacks_values = materialize.materialize(module, torch.device("cpu"), comm)
+        return lambda _: lacks_values
+    initial = stack.enter_context(materialize.InitialValues(module, device))
+    return lambda sharded: materialize.materialize(sharded, device, comm, strategy.offloads_to_cpu, initial)
+
+
+def sync_random_state(strategy: Strategy) -> None:
+    """Ranks that get the same batches have activations in common, and dropout must drop the same ones on each."""
+    comm, accelerator, device = strategy.mesh.batch_comm, strategy.accelerator, strategy.root_device
+    on_host, on_device = comm.all_gather_object((seeds.host_state(), accelerator.random_state(device)))[0]
+    seeds.set_host_state(on_host)
+    accelerator.set_random_state(device, on_device)
+
+
+def prepare_shards(strategy: Strategy, module: nn.Module) -> None:
+    """Make `load_state_dict`, `nn.init` and dropout do to a sharded model what they do to a plain one."""
+    from fabric._parallel.randomness import cpu_shards, sharded_dropout
+    from fabric._parallel.sharded import state_dicts
+
+    state_dicts.accept_full_tensors(module)
+    cpu_shards.serve(module)
+    sharded_dropout.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
