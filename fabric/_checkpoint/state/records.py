@@ -16,7 +16,7 @@ from fabric._checkpoint.format import tensors
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.state.capture import optimizer_name
 from fabric._core.tensors import shards, tree
-from fabric._parallel.optimizers import parameter_order
+from fabric._parallel.optimizers import parameter_naming
 from fabric._parallel.optimizers.step import GroupNames
 from fabric._step.module import original
 from fabric._step.optimizer import find_record
@@ -69,7 +69,7 @@ def group_names(optimizer: Optimizer, state: Any) -> GroupNames:
     """Those of one optimizer. Models go by their keys in the state, since a run may set them up in another order."""
     record = find_record(optimizer)
     if record is not None and len({module for module, _ in record.step.homes.values()}) == 1:
-        return parameter_order.group_names(optimizer, record.step.homes, {})
+        return parameter_naming.group_names(optimizer, record.step.homes, {})
     modules: dict[tree.Path, nn.Module] = tensors.instances_of(nn.Module, state)
     labels = {original(module): ".".join(map(str, path)) for path, module in modules.items()}
-    return parameter_order.group_names(optimizer, parameter_order.find_homes(optimizer, labels), labels)
+    return parameter_naming.group_names(optimizer, parameter_naming.find_homes(optimizer, labels), labels)
