@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from fabric._core.process.timeline import Activity, Measurement
+from fabric._core.process.spans import Measurement
+from fabric._core.process.timeline import Activity
 from fabric.strategies import Strategy
 
 
@@ -26,13 +27,13 @@ class Usage:
 
 def gather_usage(strategy: Strategy) -> list[Usage]:
     """End the measurement under way and begin the next. Returns every rank's usage, or none at the first call."""
-    comm, timeline = strategy.comm, strategy.comm.timeline
+    comm, recorder = strategy.comm, strategy.comm.timeline.recorder()
     with comm.call("report"):
         strategy.accelerator.wait(strategy.root_device)
         comm.barrier()  # a rank that gets here early has waited for the others too
-        measurement, timeline.measurement = timeline.measurement, None
+        measurement, recorder.measurement = recorder.measurement, None
         usages = [] if measurement is None else comm.all_gather_object(_finish(measurement, strategy))
-    timeline.measurement = Measurement(partial(strategy.accelerator.record_event, strategy.root_device))
+    recorder.measurement = Measurement(partial(strategy.accelerator.record_event, strategy.root_device))
     return usages
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fabric import Fabric
-from fabric._core.process import timeline
+from fabric._core.process import spans
 from fabric.loggers import CSVLogger
 from tests_fabric import gpusim
 from tests_fabric.helpers.costs import host_waits
@@ -147,7 +147,7 @@ def test_waits_are_labelled_in_the_profiler_and_only_there(fabric, tmp_path):
         fabric.barrier()
         fabric.save(tmp_path / "last.ckpt", {"model": loop.model})
 
-    with mock.patch.object(timeline, "record_function", side_effect=AssertionError):
+    with mock.patch.object(spans, "record_function", side_effect=AssertionError):
         work()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()

@@ -25,13 +25,7 @@ from typing import Protocol
 
 
 class Agreement(Protocol):
-    """How the ranks of a job choose where to raise. The main thread makes all of these calls."""
-
-    def note(self, event: str) -> None:
-        """Follow the loop: "backward", "step", "step ended", "batch" or "checkpoint ended"."""
-
-    def begin(self) -> None:
-        """This rank has had a Ctrl-C."""
+    """How the ranks of a job choose where to raise one Ctrl-C."""
 
     def may_raise(self, is_held: bool) -> bool:
         """Whether to raise here. This may wait for the other ranks."""
@@ -44,8 +38,9 @@ class _State:
     def __init__(self) -> None:
         self.main_thread = threading.main_thread().ident
         self.holds = 0
-        self.firm_holds = 0
         self.is_pending = False
+        self.note: Callable[[str], None] | None = None
+        self.begin_agreement: Callable[[], Agreement] | None = None
         self.agreement: Agreement | None = None
         self.loop: object = None
         """The pass over a loader whose iteration is under way."""
@@ -60,8 +55,8 @@ def _on_sigint(*_: object) -> None:
     if _state.is_pending:
         _raise()
     _state.is_pending = True
-    if _state.agreement is not None:
-        _state.agreement.begin()
+    if _state.begin_agreement is not None:
+        _state.agreement = _state.begin_agreement()
     elif _state.loop is not None:
         with contextlib.suppress(OSError):  # not through a logger, whose stream the main thread may be writing to
             os.write(2, b"\nfabric: stopping before the next batch. Press Ctrl-C again to stop at once.\n")
@@ -77,32 +72,23 @@ def _raise_if_due() -> None:
 
 
 def _raise() -> None:
-    _state.is_pending, _state.loop = False, None
     if _state.agreement is not None:
         _state.agreement.end()
+    _state.is_pending, _state.loop, _state.agreement = False, None, None
     raise KeyboardInterrupt
 
 
-def _install() -> None:
-    with contextlib.suppress(ValueError):  # an embedded interpreter may have no signals
-        signal.signal(signal.SIGINT, _on_sigint)
+def agree_through(note: Callable[[str], None], begin_agreement: Callable[[], Agreement]) -> None:
+    """Begin an agreement at each Ctrl-C. `note` follows the loop: it gets "batch", and the events of the holds."""
+    if begin_hold():
+        _state.note, _state.begin_agreement = note, begin_agreement
+        end_hold()
 
 
-def is_installed() -> bool:
-    """Whether Ctrl-C goes to fabric's handler."""
-    return _signal.getsignal(_signal.SIGINT) is _on_sigint
-
-
-def is_firmly_held() -> bool:
-    """Whether the main thread is in a step, a save or a load."""
-    return _state.firm_holds > 0
-
-
-def agree_through(agreement: Agreement | None) -> None:
-    """From now on, let `agreement` say when to raise. None ends that."""
-    _state.agreement = agreement
-    if agreement is not None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        _install()
+def end_agreements(note: Callable[[str], None]) -> None:
+    """Let this process raise by itself again, if `note` is that of its job."""
+    if _state.note == note:
+        _state.note = _state.begin_agreement = _state.agreement = None
 
 
 def begin_hold() -> bool:
@@ -110,7 +96,8 @@ def begin_hold() -> bool:
     if get_ident() != _state.main_thread:
         return False
     if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:  # a notebook restores it for each cell
-        _install()
+        with contextlib.suppress(ValueError):  # an embedded interpreter may have no signals
+            signal.signal(signal.SIGINT, _on_sigint)
     _state.holds += 1
     return True
 
@@ -132,8 +119,8 @@ def before_next_batch(loop: object, is_for_training: Callable[[], bool], is_firs
     """
     if not begin_hold():
         return
-    if _state.agreement is not None and not is_first:
-        _state.agreement.note("batch")
+    if _state.note is not None and not is_first:
+        _state.note("batch")
     if _state.has_stepped or (_state.is_pending and _state.loop is loop and not is_for_training()):
         _state.loop, _state.has_stepped = None, False
     end_hold()
@@ -148,39 +135,33 @@ def end_loop(loop: object) -> None:
 
 
 class _Hold:
-    """A hold as a context. `begins` and `ends` are its events for `Agreement.note`.
+    """A hold as a context. Its events are its name, and that name followed by " ended"."""
 
-    A firm one lasts however long its work takes. Any other gives way once the ranks' time to agree has run out.
-    """
-
-    def __init__(self, begins: str = "", ends: str = "", is_firm: bool = False) -> None:
-        self._begins, self._ends, self._is_firm = begins, ends, is_firm
+    def __init__(self, name: str) -> None:
+        self._begins, self._ends = name, f"{name} ended"
 
     def __enter__(self) -> None:
-        if begin_hold():
-            if _state.agreement is not None:
-                _state.agreement.note(self._begins)
-            _state.firm_holds += self._is_firm
+        if begin_hold() and _state.note is not None:
+            _state.note(self._begins)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if get_ident() == _state.main_thread:
-            _state.firm_holds -= self._is_firm
             _state.has_stepped |= self is during_step
-            if _state.agreement is not None:
-                _state.agreement.note(self._ends)
+            if _state.note is not None:
+                _state.note(self._ends)
             end_hold(error is not None)
 
 
 during_backward = _Hold("backward")
-during_step = _Hold("step", "step ended", is_firm=True)
-during_checkpoint = _Hold(ends="checkpoint ended", is_firm=True)
+during_step = _Hold("step")
+during_checkpoint = _Hold("checkpoint")
 
 
 def _reset_in_child() -> None:
     global _state
     _state = _State()
     _state.main_thread = get_ident()
-    if is_installed():
+    if signal.getsignal(signal.SIGINT) is _on_sigint:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

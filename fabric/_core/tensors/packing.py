@@ -94,9 +94,3 @@ def unpack(skeleton: bytes, tensors: Sequence[Any], device: torch.device | str =
             return tensors.__getitem__ if name == _taken_out.__name__ else partial(_moved, device=device)
 
     return Unpacker(io.BytesIO(skeleton)).load()
-
-
-def dumps_on_cpu(obj: Any) -> bytes:
-    """An ordinary pickle of `obj` with its tensors on the CPU, so that loading it starts no device."""
-    skeleton, tensors = pack(obj)
-    return pickle.dumps(unpack(skeleton, [tensor.cpu() for tensor in tensors]))
