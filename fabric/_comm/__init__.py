@@ -6,5 +6,5 @@ A collective passes through three layers, each of which knows only those below i
     transports    move tensors, and beside them bytes, over torch.distributed, shared memory, XLA or Horovod
     watchdog      numbers the calls, and ends a wait that cannot succeed with an error that says where each rank is
 
-A strategy gets its Communicator from `group.join`, `horovod.join`, `xla.join` or `Communicator.local`.
+A strategy gets its Communicator from one of the files in `join/`, usually `group.py`, or from `Communicator.local`.
 """

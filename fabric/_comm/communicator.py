@@ -10,7 +10,7 @@ The methods that a user reaches through `Fabric` begin a call of their own. The 
 
 import math
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
@@ -27,8 +27,8 @@ from fabric._core.process import interrupts
 from fabric._core.process.timeline import Activity, Timeline
 from fabric._core.tensors import torch_private
 from fabric._core.tensors.batch_share import BatchShare
-from fabric._core.tensors.packing import dumps_on_cpu, pack, unpack
-from fabric.errors import ConfigError, RankFailedError, UsageError
+from fabric._core.tensors.packing import pack, unpack
+from fabric.errors import ConfigError
 
 if TYPE_CHECKING:
     from fabric._comm.collectives.gather import Gatherer
@@ -52,6 +52,12 @@ class Communicator:
         self.device = device
         self.timeout = timeout
         self.rank, self.size = transport.rank, transport.size
+        self.name = transport.name
+        """What carries the data, such as "nccl" or "shared memory"."""
+        self.backend = transport.backend
+        """The backend of `process_group`, such as "nccl" or "cpu:gloo,cuda:nccl"."""
+        self.uses_shared_memory = self.name == "shared memory"
+        """Whether the cores that compute also do the communicating, so that the two cannot overlap."""
         self.watchdog = transport.watchdog
         self.timeline = Timeline()
         """Where this rank's time goes. Its subgroups have the same one."""
@@ -68,27 +74,12 @@ class Communicator:
         return cls(LocalTransport(LocalChannel()), device)
 
     @property
-    def name(self) -> str:
-        """What carries the data, such as "nccl" or "shared memory"."""
-        return self.transport.name
-
-    @property
-    def uses_shared_memory(self) -> bool:
-        """Whether the cores that compute also do the communicating, so that the two cannot overlap."""
-        return self.name == "shared memory"
-
-    @property
     def process_group(self) -> dist.ProcessGroup | None:
         """The torch.distributed group of these ranks that suits the device and the timeout, if they have one.
 
         It is not always the default group. All ranks must read it together the first time, since that may create it.
         """
         return self.transport.process_group
-
-    @property
-    def backend(self) -> str | None:
-        """The backend of `process_group`, such as "nccl" or "cpu:gloo,cuda:nccl"."""
-        return self.transport.backend
 
     def for_group(self, group: Any) -> "Communicator":
         """The communicator of a process group that this rank is in, with the same timeout. None means all ranks.
@@ -97,17 +88,10 @@ class Communicator:
         """
         if group is None or group is dist.group.WORLD:
             return self
-        if isinstance(group, str | dist.ReduceOp | dist.ReduceOp.RedOpType):
-            raise UsageError(
-                f"group={group!r} is not a process group. The second argument is the group, so name the operation: "
-                f"fabric.all_reduce(data, reduce_op={group!r})."
-            )
-        if not isinstance(group, Hashable):
-            raise UsageError(
-                f"group={group!r} is not a process group. Make one on all ranks with torch.distributed.new_group()."
-            )
-        if group not in self._subgroups:
-            transport = self.transport.subgroup(group, self._timeout_seconds)
+        if not isinstance(group, dist.ProcessGroup) or group not in self._subgroups:
+            from fabric._comm.transports.subgroups import transport_for
+
+            transport = transport_for(group, self.transport, self._timeout_seconds)
             if transport is self.transport:
                 return self
             self._subgroups[group] = self._of_same_job(transport)
@@ -121,23 +105,6 @@ class Communicator:
         comm = Communicator(transport, self.device, self.timeout)
         comm.timeline, comm.batch_share, comm.supports_float64 = self.timeline, self.batch_share, self.supports_float64
         return comm
-
-    def for_background(self, work: Callable[["Communicator"], None]) -> Callable[[], None]:
-        """Make `work`, the rest of the `long_call` under way, a function for another thread. All ranks call this.
-
-        It gets a communicator of its own, over which it may exchange objects while the loop goes on.
-        """
-        channel = Communicator(LocalTransport(self.transport.channel.background()), self.device, timedelta.max)
-        call = self.watchdog.current
-
-        def run() -> None:
-            self.watchdog.state.background_call = call
-            try:
-                work(channel)
-            finally:
-                self.watchdog.state.background_call = None
-
-        return run
 
     def call(self, name: str, no_timeout: bool = False) -> AbstractContextManager[None]:
         """The context of a call that all ranks make.
@@ -175,16 +142,12 @@ class Communicator:
 
     def begin_waiting(self) -> None:
         """`waiting`, for a hook that runs before torch communicates. A later hook calls `timeline.end`."""
-        if self.size > 1:
-            self.timeline.begin(Activity.RANKS, self.watchdog.current.name)
+        if self.size > 1 and self.timeline.is_recording():
+            self.timeline.recorder().begin(Activity.RANKS, self.watchdog.current.name)
 
     def wait_checks(self) -> None:
         """Finish the checks that run beside collectives on a device, and raise if one has failed."""
         self.watchdog.state.pending_checks.finish()
-
-    def close(self) -> None:
-        """End this rank's part in the job. Raises if that shows the ranks to have been out of step."""
-        self.watchdog.close()
 
     # What a user calls. `Fabric` documents these.
 
@@ -205,7 +168,12 @@ class Communicator:
         op = reduce_and_broadcast.parse_reduce_op(reduce_op)
         leaves = reduce_and_broadcast.Leaves("all_reduce", data, self.device, self.supports_float64)
         with self.call("all_reduce"), self.waiting():
-            return reduce_and_broadcast.all_reduce(self.transport, leaves, op, counts)
+            if reduce_and_broadcast.can_reduce_in_place(leaves, op):
+                reduce_and_broadcast.reduce_flats(self.transport, leaves, leaves.tensors, op, counts)
+                return data
+            from fabric._comm.collectives.reduce_copies import all_reduce
+
+            return all_reduce(self.transport, leaves, op, counts)
 
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
         """Stack every tensor and number in `data` over the ranks."""
@@ -240,35 +208,6 @@ class Communicator:
         with self.call(name):
             return b"1" in self.checked_all_gather(payload=b"1" if flag else b"")
 
-    def in_step(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Yield items for as long as every rank has one."""
-        iterator, end = iter(iterable), object()
-        while True:
-            item: Any = next(iterator, end)
-            if self.any("in_step", item is end):
-                return
-            yield item
-
-    @contextmanager
-    def run_first(self, goes_first: bool) -> Iterator[None]:
-        """Run a block on the ranks that go first, then on the rest. An error in it is raised on all ranks."""
-
-        def wait_for_all(error: BaseException | None = None) -> None:
-            with self.call("rank_zero_first", no_timeout=True):
-                self.propagate_error(error)
-
-        # Every rank waits twice: once when the first ranks have run the block, and once when the rest have.
-        if not goes_first:
-            wait_for_all()
-        try:
-            yield
-        except Exception as error:
-            wait_for_all(error)
-            raise
-        wait_for_all()
-        if goes_first:
-            wait_for_all()
-
     # Python objects. These check that all ranks are in the same call.
 
     def checked_all_gather(
@@ -293,8 +232,9 @@ class Communicator:
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's small picklable value."""
-        with self.waiting():
-            return reduce_and_broadcast.all_gather_object(self.transport, value)
+        if self.size == 1:
+            return [value]
+        return [pickle.loads(data) for data in self.checked_all_gather(payload=pickle.dumps(value))]
 
     def distinct_objects(self, value: T) -> list[T]:
         """Like `all_gather_object`, but a value that several ranks have is listed once, where the first has it."""
@@ -333,18 +273,14 @@ class Communicator:
         """Tell the other ranks whether this one has failed. If it has not but another has, raise that one's error."""
         if self.size == 1:
             return
-        own = b"" if error is None else pickle.dumps((f"{type(error).__name__}: {error}", _pickled_error(error)))
-        failures = self.checked_all_gather(payload=own)
         if error is not None:
-            return
-        for rank, failure in enumerate(failures):
-            if not failure:
-                continue
-            summary, pickled = pickle.loads(failure)
-            rank_failed = RankFailedError(f"rank {rank} failed with {summary}")
-            if pickled is None:
-                raise rank_failed
-            raise pickle.loads(pickled) from rank_failed
+            from fabric._comm.collectives.shared_errors import encode
+
+            self.checked_all_gather(payload=encode(error))
+        elif any(messages := self.checked_all_gather()):
+            from fabric._comm.collectives.shared_errors import first_of
+
+            raise first_of(messages)
 
     # Tensors of a model's forward and backward passes. These check that all ranks name the same `subject`.
 
@@ -392,15 +328,3 @@ class Communicator:
     def flush_graph(self) -> None:
         """Start the collectives that a lazy device has only recorded. Call this before reading a result."""
         self.transport.flush_graph()
-
-
-def _pickled_error(error: BaseException) -> bytes | None:
-    """The pickle of an error that another rank can raise in its turn, or None."""
-    if not isinstance(error, Exception):
-        return None
-    try:
-        data = dumps_on_cpu(error)
-        pickle.loads(data)
-    except Exception:
-        return None
-    return data

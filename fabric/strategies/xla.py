@@ -165,7 +165,7 @@ def _run_replicas(task: Callable[[], T]) -> T | None:
                     raise
             _replica.comm.wait_checks()
             torch_xla.sync(wait=True)  # the process must not end before its part of the last collective
-            _replica.comm.close()
+            _replica.comm.watchdog.close()
         except BaseException as error:
             exit_hooks.die(error)  # the other threads may be waiting for this one, where nothing can reach them
 

@@ -19,7 +19,7 @@ BUSY_AT_EXIT = """
 import hashlib, os, threading
 from pathlib import Path
 from fabric import Fabric
-from fabric._comm import gloo_threads
+from fabric._comm.join import gloo_threads
 
 def work():
     Path("/proc/thread-self/comm").write_text(gloo_threads.THREAD_NAME)

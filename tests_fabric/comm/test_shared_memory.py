@@ -73,6 +73,7 @@ def test_the_start_up_line_says_which_is_in_use(name, line, capfd):
 def test_gloo_serves_where_there_is_no_room(capfd):
     class Cramped(DDPStrategy):
         def connect(self, cluster):
+            sys.dont_write_bytecode = True  # the limit must not cut a module's cache short
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
             return super().connect(cluster)

@@ -19,7 +19,7 @@ RUN = {
 # Ends the scripts of other libraries, whose ranks abort now and then as Python exits (see `gloo_threads`).
 # Ours must exit cleanly without it.
 WAIT_FOR_GLOO = """
-from fabric._comm import gloo_threads
+from fabric._comm.join import gloo_threads
 gloo_threads.wait_until_idle()
 """
 

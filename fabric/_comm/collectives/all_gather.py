@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fabric._comm.collectives.checks import check_same, checked_exchange
 from fabric._comm.collectives.gradients import AllGather, Collective
-from fabric._comm.collectives.reduce_and_broadcast import Leaves, accumulation_dtype, describe_tensor, resolved
+from fabric._comm.collectives.reduce_and_broadcast import Leaves, accumulation_dtype, resolved
 from fabric._comm.transports.base import Transport
 from fabric._core.tensors.flat import as_bytes, flatten
 
@@ -43,7 +43,7 @@ def checked_all_gather_tensor(transport: Transport, tensor: Tensor, subject: str
     On the CPU they travel inside the check's own message, and so never meet DDP's buckets in its process group.
     """
     tensor = tensor.detach().contiguous()
-    description = [describe_tensor(subject, tensor)]
+    description = _describe(subject, tensor)
     if not tensor.is_cpu:
         check_same(transport, False, description, lambda: description)
         return transport.all_gather(tensor)
@@ -59,8 +59,12 @@ def checked_sum(transport: Transport, tensor: Tensor, subject: str) -> Tensor:
     if tensor.is_cpu and tensor.nbytes * transport.size <= _SUMMED_BY_EACH_RANK_BYTES:
         total = checked_all_gather_tensor(transport, resolved(tensor), subject).sum(0, dtype=dtype)
     else:
-        description = [describe_tensor(subject, tensor)]
+        description = _describe(subject, tensor)
         check_same(transport, tensor.is_cpu, description, lambda: description)
         total = tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
         transport.all_reduce(total, "sum")
     return total.to(tensor.dtype)
+
+
+def _describe(subject: str, tensor: Tensor) -> list[str]:
+    return [f"{subject} is {tensor.dtype} of shape {list(tensor.shape)}"]

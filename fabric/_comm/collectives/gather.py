@@ -4,6 +4,7 @@ The ranks first exchange an outline of their values, which is everything but the
 all of them work out the same collectives, in forward and in backward, whatever their own part is.
 """
 
+import pickle
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fabric._comm.collectives.checks import checked_exchange
 from fabric._comm.collectives.gradients import AllGather, Collective
 from fabric._comm.collectives.merge import merge
-from fabric._comm.collectives.reduce_and_broadcast import all_gather_object
 from fabric._comm.transports.base import Transport
 from fabric._core.tensors import tree
 from fabric._core.tensors.batch_share import BatchShare
@@ -56,7 +57,7 @@ class Gatherer:
         skeleton, tensors = _pack(data)
         has_only_repeats = self._batch_share.is_from_repeats(data)
         own = _Outline(skeleton, [(tensor.shape, _kind(tensor)) for tensor in tensors], has_only_repeats)
-        outlines = all_gather_object(self._transport, own)
+        outlines = [pickle.loads(outline) for outline in checked_exchange(self._transport, payload=pickle.dumps(own))]
         _check_partners(outlines, first_partners)
         counted = {rank: outlines[rank] for rank in sorted(set(first_partners))}
         received = self._gather_tensors(tensors, counted, first_partners[self._transport.rank], sum_gradient)

@@ -32,7 +32,6 @@ _REDUCE_OPS = ("sum", "mean", "avg", "min", "max", "product")
 _NUMPY_OPS: dict[str, Any] = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
 _INLINE_BYTES = 960  # this much data travels inside the message that checks the call, and needs no collective
 _USUAL_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
-_LENGTH_BYTES = 8
 _BROADCAST_BUCKET_BYTES = 2**22  # a larger tensor goes alone, and is not copied
 
 
@@ -78,9 +77,9 @@ class Leaves:
         self.layout = _layout(tuple(self.paths), tuple(specs))
 
     def describe(self) -> list[str]:
-        """A line for each leaf."""
+        """A line for each leaf, for the error about ranks whose tensors differ."""
         pairs = zip(self.paths, self.tensors, strict=True)
-        return [describe_tensor(tree.show_path(path), tensor) for path, tensor in pairs]
+        return [f"{tree.show_path(path)} is {tensor.dtype} of shape {list(tensor.shape)}" for path, tensor in pairs]
 
     def replaced(self, results: dict[int, Tensor]) -> Any:
         """The data, with the leaves of these indices replaced."""
@@ -121,45 +120,7 @@ def parse_reduce_op(reduce_op: Any) -> str:
     return "mean" if reduce_op == "avg" else reduce_op
 
 
-def all_reduce(transport: Transport, leaves: Leaves, op: str, counts: bool) -> Any:
-    """The data with every leaf reduced. A tensor that can hold its result also receives it in place.
-
-    Unless this rank `counts`, it adds nothing to a sum or a product.
-    """
-    if len(leaves.tensors) == 1 and _can_reduce_in_place(leaves.originals[0], leaves.tensors[0], op):
-        _reduce(transport, leaves, leaves.tensors, op, counts)
-        return leaves.data
-
-    layout = leaves.layout
-    groups = [[leaves.tensors[index] for index in indices] for indices in layout.indices_by_dtype]
-    # Metrics are mostly scalars, which stack and unbind at a third of the cost of flatten and unflatten.
-    flats = [torch.stack(group) if layout.all_scalars else flatten(group) for group in groups]
-    flats = [_cast(flat.detach(), accumulation_dtype(flat.dtype, op)) for flat in flats]
-    flats = _reduce(transport, leaves, flats, op, counts)
-
-    results: dict[int, Tensor] = {}
-    targets, sources = [], []
-    for indices, group, flat in zip(layout.indices_by_dtype, groups, flats, strict=True):
-        keeps_dtype = _keeps_dtype(group[0].dtype, op)
-        if keeps_dtype:
-            flat = _cast(flat, group[0].dtype)
-        values = flat.unbind() if layout.all_scalars else unflatten(flat, group)
-        for index, value in zip(indices, values, strict=True):
-            original = leaves.originals[index]
-            if not (keeps_dtype and _is_writable(original)):
-                results[index] = value
-            elif original is leaves.tensors[index] and _is_resolved(original):
-                targets.append(original)
-                sources.append(value)
-            else:
-                original.copy_(value)  # a batched copy refuses a conjugate, and on XLA another device
-                results[index] = value
-    if targets:
-        torch_private.foreach_copy_(targets, sources)
-    return leaves.replaced(results) if results else leaves.data
-
-
-def _reduce(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str, counts: bool) -> list[Tensor]:
+def reduce_flats(transport: Transport, leaves: Leaves, flats: list[Tensor], op: str, counts: bool) -> list[Tensor]:
     """Check the call, and reduce contiguous tensors. Only the mean of integers is not left in place."""
 
     def describe() -> list[str]:
@@ -215,16 +176,13 @@ def reduce_in_place(transport: Transport, tensor: Tensor, op: str) -> None:
     tensor.copy_(both[0].masked_fill(both[1] != 0, torch.nan))
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # even a `to` that does nothing takes time
-
-
 def resolved(tensor: Tensor) -> Tensor:
     """A tensor whose memory holds its values. That of `x.conj()` does not: torch only sets a flag on it."""
     return tensor.resolve_conj().resolve_neg()
 
 
-def _is_resolved(tensor: Tensor) -> bool:
+def is_resolved(tensor: Tensor) -> bool:
+    """Whether a tensor is its own `resolved`."""
     return not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -239,14 +197,15 @@ def accumulation_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
     return dtype
 
 
-def _keeps_dtype(dtype: torch.dtype, op: str) -> bool:
+def keeps_dtype(dtype: torch.dtype, op: str) -> bool:
     """Whether the result has the input's dtype. The mean of integers and the sum of booleans do not."""
     if op == "mean":
         return _is_inexact(dtype)
     return not (op == "sum" and dtype == torch.bool)
 
 
-def _is_writable(leaf: Any) -> bool:
+def is_writable(leaf: Any) -> bool:
+    """Whether a leaf is a tensor that may receive its result in place."""
     if type(leaf) not in (Tensor, torch.nn.Parameter) or leaf.requires_grad:
         return False
     # An expanded tensor has fewer elements in memory than it shows. On XLA, only its base reveals that.
@@ -255,44 +214,33 @@ def _is_writable(leaf: Any) -> bool:
     return not leaf.is_inference() or torch.is_inference_mode_enabled()
 
 
-def _can_reduce_in_place(original: Any, tensor: Tensor, op: str) -> bool:
-    """Whether a leaf can be reduced in its own memory, with no copy."""
-    if tensor is not original or not tensor.is_contiguous() or not (_is_writable(tensor) and _is_resolved(tensor)):
+def can_reduce_in_place(leaves: Leaves, op: str) -> bool:
+    """Whether the data is one tensor that can be reduced in its own memory, with no copy."""
+    if len(leaves.tensors) != 1:
         return False
-    return _keeps_dtype(tensor.dtype, op) and accumulation_dtype(tensor.dtype, op) == tensor.dtype
-
-
-def describe_tensor(name: str, tensor: Tensor) -> str:
-    """A line for the error about ranks whose tensors differ."""
-    return f"{name} is {tensor.dtype} of shape {list(tensor.shape)}"
-
-
-def all_gather_object(transport: Transport, value: T) -> list[T]:
-    """Every rank's small picklable value."""
-    if transport.size == 1:
-        return [value]
-    return [pickle.loads(data) for data in checked_exchange(transport, payload=pickle.dumps(value))]
+    original, tensor = leaves.originals[0], leaves.tensors[0]
+    if tensor is not original or not tensor.is_contiguous() or not (is_writable(tensor) and is_resolved(tensor)):
+        return False
+    return keeps_dtype(tensor.dtype, op) and accumulation_dtype(tensor.dtype, op) == tensor.dtype
 
 
 def broadcast(transport: Transport, device: torch.device, obj: T, src: int) -> T:
     """Rank `src`'s object. Its tensors travel as tensors and arrive on `device`; the rest is pickled."""
     if transport.size == 1:
         return tree.map_tensors(lambda tensor: tensor.to(device), obj)
-    message, tensors = pack(obj) if transport.rank == src else (b"", [])
-    if transport.rank == src:  # the tensors' outline comes after the skeleton, whose reader stops at its own end
-        outline = pickle.dumps([(tensor.shape, tensor.dtype) for tensor in tensors])
-        message += outline + len(message).to_bytes(_LENGTH_BYTES, "little")
+    skeleton, tensors = pack(obj) if transport.rank == src else (b"", [])
+    message = pickle.dumps((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])) if skeleton else b""
     checked_exchange(transport, src, describe=lambda: [f"src={src}"])
     message = transport.channel.broadcast(message, src)
     if transport.rank == src:
         on_device = [resolved(tensor.to(device)) for tensor in tensors]
     else:
-        outline = message[int.from_bytes(message[-_LENGTH_BYTES:], "little") :]
-        on_device = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in pickle.loads(outline)]
+        skeleton, outline = pickle.loads(message)
+        on_device = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outline]
     broadcast_coalesced(transport, on_device, src)
     if transport.rank == src and all(tensor.device == device for tensor in tensors):
         return obj
-    return unpack(message, on_device, device)
+    return unpack(skeleton, on_device, device)
 
 
 def broadcast_coalesced(transport: Transport, tensors: Iterable[Tensor], src: int) -> None:

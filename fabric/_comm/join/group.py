@@ -8,7 +8,7 @@ ranks never waits for the rest.
 
 import json
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -16,9 +16,8 @@ import torch
 import torch.distributed as dist
 
 from fabric._comm.communicator import DEFAULT_TIMEOUT, Communicator
-from fabric._comm.join import gloo_threads
 from fabric._comm.transports.base import Transport
-from fabric._comm.transports.c10d import C10dTransport, backend_of
+from fabric._comm.transports.c10d import C10dTransport
 from fabric._comm.transports.gloo_channel import Messages
 from fabric._comm.watchdog.watchdog import CollectiveWatchdog
 from fabric._core.config.ranks import Ranks
@@ -54,7 +53,6 @@ class _Job:
 
 _job: _Job | None = None
 _stores: dict[tuple[int, int], dist.Store] = {}  # by process and port; other ranks may need one after the group ends
-_layouts: dict[tuple[int, int], Ranks] = {}  # what the ranks have found out, by global rank and world size
 
 
 def find_cluster() -> Cluster | None:
@@ -73,27 +71,6 @@ def find_cluster() -> Cluster | None:
         ranks = Ranks.on_node(dist.get_rank(), dist.get_world_size())
         return Cluster(SCRIPTS_GROUP, ranks, partial_layout=PartialLayout())
     return None
-
-
-def with_true_layout(cluster: Cluster, timeout: timedelta) -> Cluster:
-    """The cluster, once its ranks have told each other which machines they are on. All make the first call together."""
-    key = (cluster.ranks.global_rank, cluster.ranks.world_size)
-    is_adopted = dist.is_initialized() and dist.get_world_size() == cluster.ranks.world_size
-    if cluster.partial_layout is None or (cluster.address is None and not is_adopted):
-        return cluster  # the ranks cannot meet here, which `join` reports. Horovod does not need them to
-    if key not in _layouts:
-        from fabric._launch.detect import machine_layout
-
-        store = _scripts_store(cluster, timeout) if is_adopted else _rendezvous(cluster, timeout)
-
-        def wait_for_key(name: str) -> None:
-            what = "the ranks to say which machines they are on"
-            rendezvous.wait_for(
-                lambda: store.check([name]), lambda: what, "See their output.", rendezvous.join_timeout()
-            )
-
-        _layouts[key] = machine_layout.find(store, cluster.ranks, cluster.partial_layout, wait_for_key)
-    return replace(cluster, ranks=_layouts[key], partial_layout=None)
 
 
 def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelta) -> Communicator:
@@ -125,25 +102,13 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
     return job.communicators[settings]
 
 
-def join_with_roles() -> None:
-    """Join the job of the default process group now, so that no later Fabric waits for the other ranks."""
-    if _job is None or _job.default_group is not dist.group.WORLD:
-        cluster = find_cluster()
-        if cluster is None:
-            return
-        assert dist.group.WORLD is not None
-        join(
-            with_true_layout(cluster, DEFAULT_TIMEOUT),
-            torch.device("cpu"),
-            backend_of(dist.group.WORLD),
-            DEFAULT_TIMEOUT,
-        )
-    assert _job is not None
-    _job.has_roles = True
+def current_job() -> _Job | None:
+    """What the Fabrics of this process share, once one has joined."""
+    return _job
 
 
 def ranks_have_roles() -> bool:
-    """Whether `join_with_roles` has been called in this job."""
+    """Whether `roles.join` has been called in this job."""
     return _job is not None and _job.has_roles
 
 
@@ -158,6 +123,8 @@ def leave() -> None:
     may_hang = exit_hooks.has_failed() and job.messages.size > 1  # NCCL waits for collectives that will never end
     if job.started_with is not None and job.default_group is dist.group.WORLD and not may_hang:
         dist.destroy_process_group()
+    from fabric._comm.join import gloo_threads
+
     gloo_threads.wait_until_idle()
 
 
@@ -186,7 +153,7 @@ def _start_job(cluster: Cluster, backend: str, timeout: timedelta) -> _Job:
     rank, size = cluster.ranks.global_rank, cluster.ranks.world_size
     started_with = None
     if not dist.is_initialized():
-        store = _rendezvous(cluster, timeout)
+        store = launchers_store(cluster, timeout)
         rendezvous.choose_interface(cluster, store)
         store = dist.PrefixStore("torch", store)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
@@ -194,7 +161,7 @@ def _start_job(cluster: Cluster, backend: str, timeout: timedelta) -> _Job:
     else:
         from fabric._comm.join import scripts_group
 
-        store = _scripts_store(cluster, timeout)
+        store = scripts_store(cluster, timeout)
         scripts_group.choose_interface(cluster, store)
     claim_rank()
     store = dist.PrefixStore("fabric", store)
@@ -203,7 +170,7 @@ def _start_job(cluster: Cluster, backend: str, timeout: timedelta) -> _Job:
     serves_store = rank == 0 and not cluster.agent_store
     watchdog = CollectiveWatchdog(watchdog_store, rank, range(size), timeout.total_seconds(), serves_store=serves_store)
     if watchdog.monitor is not None:
-        watchdog.monitor.stop_agreement.take_charge()
+        watchdog.monitor.agree_on_ctrl_c()
     assert dist.group.WORLD is not None
     return _Job(dist.group.WORLD, started_with, Messages(dist.PrefixStore("messages", store), rank, size, watchdog))
 
@@ -221,16 +188,11 @@ def _c10d_transport(job: _Job, device: torch.device, backend: str, timeout: time
     if suits:
         return C10dTransport(lambda: dist.group.WORLD or default_group, backend, job.messages, device)
 
-    def new_group() -> dist.ProcessGroup:
-        logger.debug(
-            "the default process group does not suit %s, %s and %s; creating another", device, backend, timeout
-        )
-        return dist.new_group(backend=backend, timeout=timeout)
-
-    return C10dTransport(new_group, backend, job.messages, device)
+    logger.debug("the default process group does not suit %s, %s and %s; using another", device, backend, timeout)
+    return C10dTransport(lambda: dist.new_group(backend=backend, timeout=timeout), backend, job.messages, device)
 
 
-def _rendezvous(cluster: Cluster, timeout: timedelta) -> dist.Store:
+def launchers_store(cluster: Cluster, timeout: timedelta) -> dist.Store:
     """Connect to the job's store, or serve it, and wait until all ranks have."""
     ranks = cluster.ranks
     if ranks.world_size == 1:
@@ -250,7 +212,7 @@ def _rendezvous(cluster: Cluster, timeout: timedelta) -> dist.Store:
     return rendezvous.rendezvous(_stores[key], cluster, timeout)
 
 
-def _scripts_store(cluster: Cluster, timeout: timedelta) -> dist.Store:
+def scripts_store(cluster: Cluster, timeout: timedelta) -> dist.Store:
     """A new part of the store of the script's own process group, once all ranks have asked for it."""
     from fabric._comm.join import scripts_group
 

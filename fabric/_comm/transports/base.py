@@ -4,12 +4,13 @@ A `Transport` moves tensors. Beside it runs a `Channel`, which moves bytes betwe
 """
 
 import functools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 from typing_extensions import override
 
 from fabric._comm.watchdog.watchdog import CollectiveWatchdog
@@ -56,6 +57,13 @@ class Channel(ABC):
     def broadcast(self, message: bytes, src: int) -> bytes:
         """The message of rank `src`. The others give an empty one. A check has shown that all ranks are here."""
         return self.exchange(message)[src]
+
+    def wait_for_count(self, store: Store, key: str) -> None:
+        """Wait until every rank has added 1 to a key of the store."""
+        since = time.monotonic()
+        while store.add(key, 0) < self.size:
+            self.watchdog.check_wait(since)
+            time.sleep(min(0.1, 0.001 + (time.monotonic() - since) / 20))
 
     def raise_unless_free(self) -> None:
         """Raise if the ranks' messages no longer line up, or would not if one were sent now."""
@@ -120,10 +128,6 @@ class Transport(ABC):
     def flush_graph(self) -> None:
         """Start the operations that a lazy device has only recorded. Another rank may be waiting for them."""
 
-    def subgroup(self, group: Any, timeout: float) -> "Transport":
-        """The transport of a process group that this rank is in. The first call waits for the group's other ranks."""
-        raise UsageError(f"group={group!r} cannot be used over {self.name}. Leave it out to use all ranks.")
-
     def average(self, tensor: Tensor) -> None:
         """Average gradients in place. Dividing first keeps fp16 from overflowing."""
         self.all_reduce(tensor.div_(self.size), "sum")
@@ -161,7 +165,3 @@ class LocalTransport(Transport):
     @override
     def broadcast(self, tensor: Tensor, src: int) -> None:
         assert self.size == 1
-
-    @override
-    def subgroup(self, group: Any, timeout: float) -> Transport:
-        return self

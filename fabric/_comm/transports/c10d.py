@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._comm.transports.base import Transport
-from fabric._comm.transports.gloo_channel import Messages
+from fabric._comm.transports.base import Channel, Transport
 from fabric._core.tensors.flat import as_bytes
-from fabric.errors import UsageError
 
 _OPS = {"sum": dist.ReduceOp.SUM, "product": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _all_gather_into_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch has renamed it
@@ -36,29 +33,30 @@ class C10dTransport(Transport):
     Args:
         get_group: Gives the process group. It is called at the first use, which all ranks make together.
         backend: That group's backend.
-        messages: The channel between the same ranks.
+        channel: The channel between the same ranks.
         device: This rank's device.
     """
 
     def __init__(
-        self, get_group: Callable[[], dist.ProcessGroup], backend: str, messages: Messages, device: torch.device
+        self, get_group: Callable[[], dist.ProcessGroup], backend: str, channel: Channel, device: torch.device
     ) -> None:
-        super().__init__(messages)
+        super().__init__(channel)
         self.name = self.backend = backend
-        self._get_group, self._messages, self._device = get_group, messages, device
-        self._group: dist.ProcessGroup | None = None
+        self._get_group, self.device = get_group, device
+        self.known_group: dist.ProcessGroup | None = None
+        """The process group, once it has been used."""
         self._default_group = dist.group.WORLD
 
     @property
     @override
     def process_group(self) -> dist.ProcessGroup:
         if dist.group.WORLD not in (None, self._default_group):  # the script has destroyed all groups, and begun anew
-            self._group, self._default_group = None, dist.group.WORLD
+            self.known_group, self._default_group = None, dist.group.WORLD
             with suppress(AttributeError):
                 del self._device_types
-        if self._group is None:
-            self._group = self._get_group()
-        return self._group
+        if self.known_group is None:
+            self.known_group = self._get_group()
+        return self.known_group
 
     @override
     def all_reduce(self, tensor: Tensor, op: str) -> None:
@@ -89,14 +87,6 @@ class C10dTransport(Transport):
     def needs_device_copy(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and "cpu" not in self._device_types
 
-    @override
-    def subgroup(self, group: Any, timeout: float) -> Transport:
-        if not isinstance(group, dist.ProcessGroup):
-            raise UsageError(f"group={group!r} is not a process group that this rank is in. Only its ranks may call.")
-        if group is self._group:
-            return self
-        return C10dTransport(lambda: group, backend_of(group), self._messages.subgroup(group, timeout), self._device)
-
     @cached_property
     def _device_types(self) -> list[str]:
         return list(backends_by_device(self.process_group))
@@ -107,6 +97,6 @@ class C10dTransport(Transport):
             return tensor.device
         if "cpu" in self._device_types:
             return torch.device("cpu")
-        if self._device.type in self._device_types:
-            return self._device
+        if self.device.type in self._device_types:
+            return self.device
         return torch.device(self._device_types[0])  # a GPU's subgroup, given to a Fabric on the CPU

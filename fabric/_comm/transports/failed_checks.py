@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable
 
+from torch.distributed import Store
+
 from fabric._comm.transports.base import Channel
 from fabric._comm.watchdog import error_texts
 from fabric._core.process.callsite import show_site
@@ -38,3 +40,14 @@ def error_for_operations(channel: Channel, operation: str) -> Exception:
     if len(set(names)) > 1:
         return error_texts.out_of_step(list(zip(names, sites, strict=True)), channel.watchdog.members)
     return error_texts.out_of_step_within(names[0], sites, operations)
+
+
+def through_store(channel: Channel, store: Store, number: int, message: bytes, wait: bool) -> list[bytes]:
+    """The messages of a failed check that some rank has only posted. Without `wait`, none unless all are there."""
+    keys = [f"failed/{number}/{rank}" for rank in range(channel.size)]
+    if not store.check([keys[channel.rank]]):  # this may be repeated
+        store.set(keys[channel.rank], message)  # type: ignore[arg-type]
+        store.add(f"failed/{number}", 1)
+    if wait:
+        channel.wait_for_count(store, f"failed/{number}")
+    return store.multi_get(keys) if store.check(keys) else []

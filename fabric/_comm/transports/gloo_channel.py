@@ -23,7 +23,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._comm.transports.base import Channel, indivisible
-from fabric._comm.watchdog.watchdog import BackgroundWatchdog, CollectiveWatchdog
+from fabric._comm.watchdog.watchdog import CollectiveWatchdog
 
 _SUMMARY = struct.Struct("4q")
 _LENGTH = struct.Struct("q")
@@ -52,13 +52,14 @@ class Messages(Channel):
     def __init__(self, store: dist.Store, rank: int, size: int, watchdog: CollectiveWatchdog) -> None:
         super().__init__(rank, size, watchdog)
         self.exchanges_cheaply = size <= 3  # the cost of an all-gather grows with the ranks
-        self._store = store
+        self.store = store
         self._summaries = 0
         store.add("arrived", 1)  # gloo would wait for a missing rank where neither the watchdog nor Ctrl-C can end it
-        self._wait_for_count("arrived")
+        self.wait_for_count(store, "arrived")
         self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _NO_TIMEOUT)
         self._background: Messages | None = None
-        self._subgroups: dict[dist.ProcessGroup, Messages] = {}
+        self.subgroups: dict[dist.ProcessGroup, Messages] = {}
+        """The channels of the process groups that this rank has used. All its Fabrics share them."""
 
     @override
     def exchange(self, message: bytes) -> list[bytes]:
@@ -73,7 +74,8 @@ class Messages(Channel):
         if summary.is_posted:
             from fabric._comm.transports import failed_checks
 
-            raise failed_checks.error_for(self, self._through_store(self._summaries, message), None, None)
+            messages = failed_checks.through_store(self, self.store, self._summaries, message, wait=True)
+            raise failed_checks.error_for(self, messages, None, None)
         own = _padded(message, summary.length)
         rows = [torch.empty_like(own, device="cpu") for _ in range(self.size)]
         self._wait(self._group.allgather([rows], [own]))
@@ -90,7 +92,9 @@ class Messages(Channel):
                 return None
             if self._finish_summary(work, fields).keys_are_equal:
                 return [message]
-            return self._through_store(number, message, wait) or None
+            from fabric._comm.transports import failed_checks
+
+            return failed_checks.through_store(self, self.store, number, message, wait) or None
 
         return read
 
@@ -116,21 +120,11 @@ class Messages(Channel):
     @override
     def background(self) -> "Messages":
         if self._background is None:
-            store = dist.PrefixStore("background", self._store)
+            from fabric._comm.watchdog.background import BackgroundWatchdog
+
+            store = dist.PrefixStore("background", self.store)
             self._background = Messages(store, self.rank, self.size, BackgroundWatchdog(self.watchdog))
         return self._background
-
-    def subgroup(self, group: dist.ProcessGroup, timeout: float) -> "Messages":
-        """Messages between the ranks of a process group. They make the first call together."""
-        if group not in self._subgroups:
-            name, members = group.group_name, dist.get_process_group_ranks(group)
-            store = dist.PrefixStore(f"group/{name}", self._store)
-            watchdog = CollectiveWatchdog(
-                None, dist.get_rank(), members, timeout, parent=self.watchdog, group_name=name
-            )
-            with watchdog.call("the first collective of a group"):
-                self._subgroups[group] = Messages(store, group.rank(), group.size(), watchdog)
-        return self._subgroups[group]
 
     def _start_summary(self, message: bytes, key: bytes | None, is_posted: bool) -> tuple[dist.Work, Tensor]:
         number = _NO_KEY if key is None else int(hashlib.blake2b(key, digest_size=8).hexdigest(), 16) >> 1
@@ -141,22 +135,6 @@ class Messages(Channel):
     def _finish_summary(self, work: dist.Work, fields: Tensor) -> _Summary:
         self._wait(work)
         return _Summary(*fields.tolist())
-
-    def _through_store(self, number: int, message: bytes, wait: bool = True) -> list[bytes]:
-        """The messages of a failed check. Without `wait`, none unless all are there. This may be repeated."""
-        keys = [f"failed/{number}/{rank}" for rank in range(self.size)]
-        if not self._store.check([keys[self.rank]]):
-            self._store.set(keys[self.rank], message)  # type: ignore[arg-type]
-            self._store.add(f"failed/{number}", 1)
-        if wait:
-            self._wait_for_count(f"failed/{number}")
-        return self._store.multi_get(keys) if self._store.check(keys) else []
-
-    def _wait_for_count(self, key: str) -> None:
-        since = time.monotonic()
-        while self._store.add(key, 0) < self.size:
-            self.watchdog.check_wait(since)
-            time.sleep(min(0.1, 0.001 + (time.monotonic() - since) / 20))
 
     def _wait(self, work: dist.Work) -> None:
         since = time.monotonic()

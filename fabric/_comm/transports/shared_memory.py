@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -214,12 +214,12 @@ class SharedMemoryTransport(Transport):
 
     def __init__(self, memory: SharedMemory, fallback: Transport) -> None:
         super().__init__(memory)
-        self.backend, self._memory, self._fallback = fallback.backend, memory, fallback
+        self.backend, self._memory, self.fallback = fallback.backend, memory, fallback
 
     @property
     @override
     def process_group(self) -> ProcessGroup | None:
-        return self._fallback.process_group
+        return self.fallback.process_group
 
     @override
     def all_reduce(self, tensor: Tensor, op: str, divisor: int = 1) -> None:
@@ -243,7 +243,7 @@ class SharedMemoryTransport(Transport):
     @override
     def average(self, tensor: Tensor) -> None:
         if tensor.is_sparse:
-            self._fallback.average(tensor)
+            self.fallback.average(tensor)
         else:
             self.all_reduce(tensor, "sum", divisor=self.size)
 
@@ -269,11 +269,6 @@ class SharedMemoryTransport(Transport):
             self._memory.barrier(b"broadcast", tensor.nbytes)
             if self.rank != src:
                 chunk.copy_(slot)
-
-    @override
-    def subgroup(self, group: Any, timeout: float) -> Transport:
-        transport = self._fallback.subgroup(group, timeout)
-        return self if transport is self._fallback else transport
 
 
 def _timespec(nanoseconds: int) -> bytes:

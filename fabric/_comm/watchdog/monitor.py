@@ -19,20 +19,22 @@ These keys spare a waiting rank from reading the others' records until something
 import math
 import threading
 import time
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torch.distributed import Store
 
 from fabric._comm.watchdog import status
 from fabric._comm.watchdog.call_log import AFTER_THE_USERS_CODE, RankState
-from fabric._comm.watchdog.ctrl_c import StopAgreement
 from fabric._comm.watchdog.guarded_store import GuardedStore
-from fabric._core.process import exit_hooks
+from fabric._comm.watchdog.loop_position import LoopPosition
+from fabric._core.process import exit_hooks, interrupts
 from fabric._core.process.callsite import show_site
 from fabric._core.process.log import logger
 from fabric.errors import FabricError
 
 if TYPE_CHECKING:
+    from fabric._comm.watchdog.ctrl_c import StopAgreement
     from fabric._comm.watchdog.verdicts import Verdicts
 
 # In seconds.
@@ -50,13 +52,13 @@ class Monitor:
         self._state, self._log = state, state.logs[""]
         self._interval = max(_TICK, min(timeout / 20, _MAX_INTERVAL))
         """The longest time between two renewals of the record, and between two heartbeats."""
-        self.stop_agreement = StopAgreement(self._store, size, self._log)
+        self._position = LoopPosition(self._log)
+        self.stop_agreement: StopAgreement | None = None
         self.others_abandoned: str | None = None
         """Why some rank can make no more calls."""
         self._error: FabricError | None = None
         self._error_was_raised = False
         self._last_claimed = self._heartbeats = 0
-        self._last_warned: tuple[int, bool] | None = None
         self._heartbeat_at, self._others_finished_at = -math.inf, math.inf
         self._stopped = threading.Event()
         self.thread = threading.Thread(target=self._run, name="fabric-watchdog", daemon=True)
@@ -74,7 +76,10 @@ class Monitor:
                 spoke_at = now
                 self._store.use(self._speak)
                 self._store.use(self._listen)
-                self._warn_if_overdue(idle)
+                if self._store.has_gone:  # with the rank that served it
+                    self._others_finished_at = min(self._others_finished_at, now)
+                if idle > 0.9 * min(self._timeout, self._log.current.timeout):
+                    self.verdicts.warn_if_overdue(self._size, self._timeout, self._others_finished_at)
         # A wait in fabric's own code raises the error. One inside torch cannot, so the process must end.
         if self._error is not None and not self._stopped.wait(2 * _TICK) and not self._error_was_raised:
             exit_hooks.die(self._error)
@@ -92,7 +97,7 @@ class Monitor:
         log, state = self._log, self._state
         status.publish(store, self._rank, state)
         if not status.is_recent(state.waited_at):  # inside torch it may have had a Ctrl-C, and cannot say so itself
-            self.stop_agreement.publish_position(store)
+            self._position.publish(store)
         if log.current.name in AFTER_THE_USERS_CODE:
             store.set("finished", "")
         stuck_in = log.recent.copy() if not state.eager else [log.current] if log.is_in_call else []
@@ -109,7 +114,7 @@ class Monitor:
         """Take in what the other ranks have said, and exchange heartbeats with them during a save or load."""
         state = self._state
         if self._error is None and store.check(["conflict"]):
-            self._error = self.verdicts().out_of_step(int(store.get("conflict")), self._size)
+            self._error = self.verdicts.out_of_step(int(store.get("conflict")), self._size)
             return
         if store.check(["abandoned"]):
             self.others_abandoned = store.get("abandoned").decode()
@@ -121,27 +126,25 @@ class Monitor:
             if (heartbeats := store.add("heartbeats", int(not status.is_recent(waited_at)))) > self._heartbeats:
                 self._heartbeats, self._heartbeat_at = heartbeats, time.monotonic()
 
-    def _warn_if_overdue(self, idle: float) -> None:
-        """Warn, once for each call, where reaching the timeout is no error, or is none that fabric can raise."""
-        log, call = self._log, self._log.current
-        if self._store.has_gone:  # with the rank that served it
-            self._others_finished_at = min(self._others_finished_at, time.monotonic())
-        has_outlasted = time.monotonic() - self._others_finished_at > self._timeout
-        # A device's backend ends the process when its own time is up, so the missing ranks are named just before.
-        limit = call.timeout if log.may_take_any_time else math.inf if self._state.eager else 0.9 * call.timeout
-        is_overdue = idle > limit and self._others_finished_at == math.inf
-        is_running = not (call.name in AFTER_THE_USERS_CODE or log.abandoned or status.is_recent(self._state.waited_at))
-        if (has_outlasted or is_overdue) and is_running and self._last_warned != (call.number, has_outlasted):
-            self._last_warned = call.number, has_outlasted
-            self.verdicts().warn_of_long_wait(self._size, self._timeout, has_outlasted)
-
     # What the rank's own threads call
 
+    @cached_property
     def verdicts(self) -> "Verdicts":
         """What reads the other ranks' records."""
         from fabric._comm.watchdog.verdicts import Verdicts
 
         return Verdicts(self._store, self._rank, self._state, patience=self._interval + 2 * LONG_WAIT)
+
+    def agree_on_ctrl_c(self) -> None:
+        """From now on, raise Ctrl-C where the other ranks do."""
+
+        def begin_agreement() -> "StopAgreement":
+            from fabric._comm.watchdog.ctrl_c import StopAgreement
+
+            self.stop_agreement = StopAgreement(self._store, self._size, self._position)
+            return self.stop_agreement
+
+        interrupts.agree_through(self._position.note, begin_agreement)
 
     def has_no_heartbeat(self, since: float, seconds: float) -> bool:
         """Whether, in a wait that began at `since`, no rank has been seen to work for so many seconds."""
@@ -156,11 +159,11 @@ class Monitor:
 
     def look_now(self) -> None:
         """After a failure, do at once what the thread does. The store may be stuck too, so this has a time limit."""
-        self.verdicts().use_store(self._speak, self._listen)
+        self.verdicts.use_store(self._speak, self._listen)
 
     def stop(self) -> None:
         """End the thread. One that returned from torch while Python is exiting would abort the process."""
-        self.stop_agreement.close()
+        interrupts.end_agreements(self._position.note)
         self._stopped.set()
         self.thread.join(2 * LONG_WAIT + 1)
         self._store.close()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from torch.distributed import Store
 
 from fabric._comm.watchdog import error_texts, status
-from fabric._comm.watchdog.call_log import FINISHED, Call, RankState
+from fabric._comm.watchdog.call_log import AFTER_THE_USERS_CODE, FINISHED, Call, RankState
 from fabric._comm.watchdog.error_texts import Missing
 from fabric._comm.watchdog.guarded_store import GuardedStore
 from fabric._comm.watchdog.status import Status
@@ -30,6 +31,7 @@ class Verdicts:
 
     def __init__(self, store: GuardedStore, rank: int, state: RankState, patience: float) -> None:
         self._store, self._rank, self._state, self._patience = store, rank, state, patience
+        self._last_warned: tuple[int, bool] | None = None
 
     def out_of_step(self, number: int, size: int) -> OutOfStepError | None:
         """The error for ranks whose calls of that number differ. None if the store has gone."""
@@ -70,10 +72,18 @@ class Verdicts:
         answer = _within(self._patience + 2, lambda: self._answer(f"missing/{group}/{call.number}", find_missing))
         return None if answer is None else Missing(*answer)
 
-    def warn_of_long_wait(self, size: int, timeout: float, has_outlasted: bool) -> None:
-        """Log what a rank that has been idle for about the whole timeout is doing, or waiting for."""
-        log = self._state.logs[""]
-        call, stack = log.current, error_texts.show_stack(status.stack_of(self._state.caller))
+    def warn_if_overdue(self, size: int, timeout: float, others_finished_at: float) -> None:
+        """Warn, once for each call, where reaching the timeout is no error, or is none that fabric can raise."""
+        state, log, now = self._state, self._state.logs[""], time.monotonic()
+        call, has_outlasted = log.current, now - others_finished_at > timeout
+        # A device's backend ends the process when its own time is up, so the missing ranks are named just before.
+        limit = call.timeout if log.may_take_any_time else math.inf if state.eager else 0.9 * call.timeout
+        is_overdue = now - log.began_at > limit and others_finished_at == math.inf
+        is_running = not (call.name in AFTER_THE_USERS_CODE or log.abandoned or status.is_recent(state.waited_at))
+        if not ((has_outlasted or is_overdue) and is_running) or self._last_warned == (call.number, has_outlasted):
+            return
+        self._last_warned = call.number, has_outlasted
+        stack = error_texts.show_stack(status.stack_of(state.caller))
         if has_outlasted:
             logger.warning(error_texts.outlasts(self._rank, timeout, stack))
         elif log.may_take_any_time:

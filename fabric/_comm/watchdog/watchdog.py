@@ -9,7 +9,6 @@ job: its later calls raise. The same goes for a rank on which two threads make c
 """
 
 import math
-import re
 import threading
 import time
 from collections.abc import Sequence
@@ -18,20 +17,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torch.distributed import PrefixStore, Store
-from typing_extensions import override
 
 from fabric._comm.watchdog.call_log import FINISHED, Call, CallLog, RankState
 from fabric._comm.watchdog.monitor import LONG_WAIT, Monitor
 from fabric._comm.watchdog.thread_turns import Turn
 from fabric._core.process import exit_hooks, interrupts
 from fabric._core.process.callsite import show_site
-from fabric._launch.supervise.failure import is_peer_loss
-from fabric.errors import FabricError, OutOfStepError, RankFailedError, UsageError
+from fabric.errors import OutOfStepError, RankFailedError, UsageError
 
 if TYPE_CHECKING:
+    from fabric._comm.watchdog.failed_calls import FailedCalls
     from fabric._comm.watchdog.thread_labels import ThreadLabels
-
-_TORCH_TIMED_OUT = re.compile(r"Timed out waiting \d+ ?ms")
 
 
 class CollectiveWatchdog:
@@ -67,7 +63,6 @@ class CollectiveWatchdog:
         if store is not None:
             self.monitor = Monitor(store, rank, len(members), timeout, self.state)
         self._turn = Turn()
-        self._has_timed_out = False
 
     @property
     def current(self) -> Call:
@@ -108,8 +103,10 @@ class CollectiveWatchdog:
         """End what `begin` has begun."""
         is_outermost = self._turn.depth == 1
         try:
-            if is_outermost and error is not None:
-                self._explain(error)
+            if is_outermost and isinstance(error, Exception):
+                self.failed_calls.explain(error, self.abandon)
+            elif is_outermost and error is not None:
+                self.abandon(error)
             elif is_outermost:  # another thread may have abandoned the job, and its call been paired with this one
                 self.raise_if_abandoned()
         finally:
@@ -129,26 +126,6 @@ class CollectiveWatchdog:
         from fabric._comm.watchdog.thread_labels import ThreadLabels
 
         return ThreadLabels()
-
-    def _explain(self, error: BaseException) -> None:
-        """Act on an error that ends a call. One of torch's about other ranks is replaced by one that names them."""
-        if not isinstance(error, Exception):
-            self.abandon(error)
-        if isinstance(error, RuntimeError) and not isinstance(error, FabricError):
-            # The first rank whose time is up closes its connections, and so ends the others' waits a little early.
-            limit = math.inf if self.log.may_take_any_time else self.current.timeout
-            is_late = time.monotonic() - self.log.began_at > 0.9 * limit
-            if _TORCH_TIMED_OUT.search(str(error)) or (is_late and is_peer_loss(error)):
-                timed_out = self._timed_out(self.current)
-                self.abandon(timed_out)
-                raise timed_out from None
-        self._explain_peer_loss(error)
-
-    def _explain_peer_loss(self, error: BaseException) -> None:
-        """If the error only says that a rank has gone, and that rank finished early, raise the out-of-step error."""
-        if self.monitor is not None and not self._group_name and is_peer_loss(error) and not self._has_timed_out:
-            self.monitor.look_now()
-            self.monitor.raise_error()
 
     # Abandoning
 
@@ -175,33 +152,24 @@ class CollectiveWatchdog:
         call, monitor, waited = call or self.current, self.monitor, time.monotonic() - since
         if monitor is not None and threading.current_thread() is not monitor.thread:  # which polls the pending checks
             monitor.raise_error()
-            monitor.stop_agreement.check_wait(since)
+            if monitor.stop_agreement is not None:
+                monitor.stop_agreement.check_wait(since)
             self.raise_if_abandoned()
             self.state.waited_at = time.monotonic()
             if monitor.others_abandoned and not self._group_name and waited > LONG_WAIT:
                 raise RankFailedError(monitor.others_abandoned)
         if monitor is not None and self.log.may_take_any_time and call is self.current:
             if monitor.has_no_heartbeat(since, call.timeout):
-                raise self._timed_out(call)
+                raise self.failed_calls.timed_out(call)
         elif waited > call.timeout:
-            raise self._timed_out(call)
+            raise self.failed_calls.timed_out(call)
 
-    def check_background_wait(self, since: float) -> None:
-        """The same for the thread of a background save, which waits for as long as the job shows signs of life."""
-        call, self.state.background_waited_at = self.state.background_call, time.monotonic()
-        # While the loop goes on, no heartbeats are sent. Its own calls would time out if a rank had gone.
-        if call and self.monitor and self.monitor.has_no_heartbeat(max(since, self.log.began_at), call.timeout):
-            raise self._timed_out(call)
+    @cached_property
+    def failed_calls(self) -> "FailedCalls":
+        """What makes the errors for this group's calls."""
+        from fabric._comm.watchdog.failed_calls import FailedCalls
 
-    def _timed_out(self, call: Call) -> RankFailedError:
-        from fabric._comm.watchdog import error_texts
-
-        self._has_timed_out = True
-        missing = self.monitor.verdicts().missing(self._group_name, call, self.members) if self.monitor else None
-        if missing is not None and (self.log.may_take_any_time or call is self.state.background_call):
-            missing = missing._replace(have_arrived=True)  # all ranks have begun such a call
-        seconds = self._timeout if call.timeout == math.inf else call.timeout  # torch's waits keep their limit
-        return error_texts.timed_out(self.rank, seconds, call, missing)
+        return FailedCalls(self.rank, self.members, self._group_name, self._timeout, self.state, self.monitor)
 
     # The end of the job
 
@@ -218,7 +186,7 @@ class CollectiveWatchdog:
             if self.monitor is not None and self.log.abandoned is not None and not exit_hooks.has_failed():
                 self.monitor.look_now()  # so that the others know why it has stopped making calls
         except RuntimeError as error:
-            self._explain_peer_loss(error)
+            self.failed_calls.explain_peer_loss(error)
             raise
         finally:
             self.stop()
@@ -250,16 +218,3 @@ class CallScope:
         finally:
             if self._is_held:
                 interrupts.end_hold(has_failed=error is not None)
-
-
-class BackgroundWatchdog(CollectiveWatchdog):
-    """The watchdog of a background thread's channel. It leaves the time limit to `job`, that of the whole job."""
-
-    def __init__(self, job: CollectiveWatchdog) -> None:
-        super().__init__(rank=job.rank, members=job.members)
-        self._job = job
-
-    @override
-    def check_wait(self, since: float, call: Call | None = None) -> None:
-        self.raise_if_abandoned()
-        self._job.check_background_wait(since)
