@@ -55,7 +55,7 @@ def test_the_folder_stays_the_same_through_a_warm_restart(place, script):
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        ("--devices 2 train.py", "add 'hydra.run.dir=outputs/${oc.env:FABRIC_JOB_START}'"),
+        ("--devices 2 --max-restarts 1 train.py", "add 'hydra.run.dir=outputs/${oc.env:FABRIC_JOB_START}'"),
         ("--max-restarts 1 train.py hydra.run.dir=runs/${stamp}", "hydra.run.dir uses ${now:...}"),
         ("--max-restarts 1 train.py --multirun lr=1", "hydra.sweep.dir uses ${now:...}"),
         ("--devices 2 train.py --multirun lr=1 hydra.sweep.dir=runs", "ddp_spawn"),
@@ -66,10 +66,10 @@ def test_a_folder_that_could_change_and_a_multirun_on_several_ranks_are_refused(
     assert advice in job.fails() and "has lr" not in job.output and "restart 1" not in job.output
 
 
-def test_one_rank_with_no_restarts_and_a_default_for_other_launchers_are_fine(place, script):
-    place.start(*RUN, script, "lr=2").succeeds()
+def test_hydras_own_folder_with_no_restarts_and_a_default_for_other_launchers_are_fine(place, script):
+    place.start(*RUN, "--devices", 2, script, "lr=2").succeeds()
     place.write("config.yaml", "lr: 2\nhydra:\n  run:\n    dir: runs/${oc.env:FABRIC_JOB_START,${now:%f}}")
-    place.start(*RUN, "--devices", 2, script).succeeds()
+    place.start(*RUN, "--devices", 2, "--max-restarts", 1, "--no-warm-restart", script).succeeds()
     assert logged(place) == ["rank 0 has lr 2", "rank 1 has lr 2"]
 
 

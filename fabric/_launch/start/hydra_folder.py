@@ -1,7 +1,8 @@
-"""Keeping all ranks of a Hydra application in one output folder, through all restarts.
+"""The output folder of a Hydra application that has several ranks, or restarts.
 
 Under `launch()`, rank 0 has its folder before the others start, and gives it to them as overrides. Under `fabric run`
-each start of each rank chooses for itself, so a folder that is named after the clock is refused.
+each start of each rank chooses for itself, as under torchrun. Checkpoints go to rank 0's path, which a restart must
+find again. So with restarts, a folder that is named after the clock is refused.
 """
 
 import re
@@ -23,19 +24,19 @@ def overrides_for(rank: int) -> list[str]:
 
 
 def check_shared(world_size: int, may_restart: bool) -> None:
-    """In a rank of `fabric run`: raise if another rank, or the next start of this one, could have another folder."""
+    """In a rank of `fabric run`: raise if a restart would have another folder, or the ranks cannot stay in step."""
     hydra = _settings()
-    if hydra is None or (world_size == 1 and not may_restart):
+    if hydra is None:
         return
     from omegaconf import OmegaConf
 
     if world_size > 1:
         _refuse_multirun(hydra)
     key = "hydra.run.dir" if hydra.mode.name == "RUN" else "hydra.sweep.dir"
-    if _uses_clock(OmegaConf.to_container(hydra._get_root(), resolve=False), key):
+    if may_restart and _uses_clock(OmegaConf.to_container(hydra._get_root(), resolve=False), key):
         raise ConfigError(
-            f"{key} uses ${{now:...}}, so each rank and each restart could get a folder of its own, and miss the "
-            f"job's checkpoints. Use the time at which the job started: add '{key}=outputs/${{oc.env:{START_TIME}}}' "
+            f"{key} uses ${{now:...}}, so a restart would get a new folder, and miss the job's checkpoints. "
+            f"Use the time at which the job started: add '{key}=outputs/${{oc.env:{START_TIME}}}' "
             "to the script's arguments, or set that in its config."
         )
 
