@@ -83,3 +83,32 @@ def test_the_job_fails_if_rank_0_exits_with_an_error(rest, tmp_path):
     result = python("train.py", cwd=tmp_path, timeout=300)
     assert result.returncode == (1 if rest else 3), result.stderr
     assert result.stdout == ("" if rest else "rank 1 has finished\n")
+
+
+LOGGING = """
+import multiprocessing, os, signal, sys, time
+from fabric import Fabric
+from fabric.loggers import CSVLogger
+
+fabric = Fabric(accelerator="cpu", devices=2, loggers=CSVLogger("logs"))
+fabric.launch()
+with multiprocessing.get_context("fork").Pool(1) as pool:  # which ends its worker with SIGTERM
+    pool.map(abs, [1])
+fabric.log("loss", 0.25, step=7)
+if sys.argv[1] == "asks":
+    fabric.should_stop()
+fabric.barrier()
+if fabric.is_global_zero:
+    os.kill(os.getpid(), signal.SIGTERM)
+while sys.argv[1] != "asks" or not fabric.should_stop():
+    fabric.barrier()
+    time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize(("loop", "status"), [("goes on", 143), pytest.param("asks", 0, marks=pytest.mark.slow)])
+def test_sigterm_loses_no_row_that_rank_0_has_logged(loop, status, tmp_path):
+    (tmp_path / "train.py").write_text(LOGGING)
+    result = python("train.py", loop, cwd=tmp_path, timeout=300)
+    assert result.returncode == status, result.stderr
+    assert "0.25" in next(tmp_path.rglob("metrics.csv")).read_text()

@@ -59,8 +59,7 @@ def test_a_fault_ends_the_job(place, way, transport, fault, record_property):
     place.empties()
     record_property("seconds", time.monotonic() - start)
 
-    # Under launch(), SIGTERM ends rank 0 as it does any Python program.
-    assert CAUSES["kill parent" if (way, fault) == ("launch", "SIGTERM") else fault] in job.tail(), job.output
+    assert CAUSES[fault] in job.tail(), job.output
     assert not [name for name in files if os.path.exists(name)]
 
 

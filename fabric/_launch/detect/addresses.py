@@ -5,10 +5,17 @@ import ipaddress
 import os
 import socket
 import struct
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fabric._core.process.log import logger
+from fabric._launch.detect.cluster import Cluster
 from fabric.errors import LaunchError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _SIOCGIFADDR = 0x8915  # Linux's ioctl for an interface's IPv4 address
 
@@ -51,6 +58,21 @@ def listening_address(host: str) -> str:
         )
         return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     return address
+
+
+def choose_interface(cluster: Cluster, store: "Store", wait: Callable[[Callable[[], bool]], None]) -> None:
+    """Tell gloo to use the interface that leads to the main address. All ranks call this, and `wait` for each other."""
+    main_address = None if cluster.address is None else resolve(cluster.address)
+    if main_address is not None:  # the first machine may know it only as loopback, and then asks the others
+        if not is_local(main_address):
+            store.set("address", main_address)
+        store.add("resolved", 1)
+        wait(lambda: store.check(["address"]) or store.add("resolved", 0) >= cluster.ranks.world_size)
+        if is_local(main_address) and store.check(["address"]):
+            main_address = store.get("address").decode()
+    if sys.platform == "linux" and (interface := interface_towards(main_address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        logger.debug("gloo uses the interface %s to reach the other machines", os.environ["GLOO_SOCKET_IFNAME"])
 
 
 def interface_towards(main_address: str | None) -> str | None:

@@ -157,19 +157,7 @@ def choose_interface(cluster: Cluster, store: "Store") -> None:
         return
     from fabric._launch.detect import addresses
 
-    main_address = None if cluster.address is None else addresses.resolve(cluster.address)
-    if main_address is not None:  # the first machine may know it only as loopback, and then asks the others
-        if not addresses.is_local(main_address):
-            store.set("address", main_address)
-        store.add("resolved", 1)
-        wait_for(
-            lambda: store.check(["address"]) or store.add("resolved", 0) >= cluster.ranks.world_size,
-            lambda: "the other ranks to resolve the main address",
-            "See their output.",
-            join_timeout(),
-        )
-        if addresses.is_local(main_address) and store.check(["address"]):
-            main_address = store.get("address").decode()
-    if sys.platform == "linux" and (interface := addresses.interface_towards(main_address)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        logger.debug("gloo uses the interface %s to reach the other machines", os.environ["GLOO_SOCKET_IFNAME"])
+    def wait(ready: Callable[[], bool]) -> None:
+        wait_for(ready, lambda: "the other ranks to resolve the main address", "See their output.", join_timeout())
+
+    addresses.choose_interface(cluster, store, wait)

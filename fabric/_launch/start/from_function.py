@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fabric._core.process import exit_hooks
-from fabric._core.tensors.packing import dumps_on_cpu
+from fabric._core.process import exit_hooks, pickled_errors, thread_shutdown
 from fabric._launch.detect.cluster import Cluster
 from fabric._launch.detect.cores import thread_share
 from fabric._launch.start import fork_errors
@@ -106,7 +105,7 @@ def _pickled(task: Callable[[], Any]) -> bytes:
 
 def _run_rank(payload: _Payload, cluster: Cluster, channel: Connection, start_method: str, device_type: str) -> None:
     os.setsid()
-    attach(channel, cluster.ranks.global_rank, pickle_error=dumps_on_cpu)
+    attach(channel, cluster.ranks.global_rank, pickle_error=pickled_errors.pickled)
     os.environ.update(cluster.environment())
     if threads := thread_share(cluster.ranks.local_size):
         torch.set_num_threads(min(threads, torch.get_num_threads()))
@@ -134,7 +133,7 @@ def _call_and_wait(task: Callable[[], Any]) -> bytes:
         result = pickle.dumps(task())
     except SystemExit as exit:
         if not exit.code:
-            exit_hooks.wait_for_threads()
+            thread_shutdown.wait_for_threads()
         raise
-    exit_hooks.wait_for_threads()
+    thread_shutdown.wait_for_threads()
     return result

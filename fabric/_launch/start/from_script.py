@@ -12,6 +12,7 @@ import threading
 import time
 from functools import partial
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from fabric._core.config.ranks import Ranks
 from fabric._core.process import exit_hooks
@@ -20,10 +21,12 @@ from fabric._launch.detect.cluster import LAUNCH, Cluster, drop_inherited_job
 from fabric._launch.detect.rendezvous import reserve_port
 from fabric._launch.detect.variables import number_in
 from fabric._launch.start import rank_process
-from fabric._launch.supervise.failure import Failure
-from fabric._launch.supervise.stop_signals import STOP_SIGNALS
+from fabric._launch.supervise.stop_signals import STOP_SIGNALS, ExitOnSignal
 from fabric._launch.supervise.supervisor import GRACE_PERIOD, Worker, supervise
 from fabric.errors import ConfigError
+
+if TYPE_CHECKING:
+    from fabric._launch.supervise.failure import Failure
 
 
 def is_interactive() -> bool:
@@ -142,6 +145,8 @@ class _BackgroundSupervisor:
             self._finish()
 
     def _fail(self, error: BaseException) -> None:
+        from fabric._launch.supervise.failure import Failure
+
         self._own_failure = self._own_failure or Failure.of_error(self._rank, error)
 
     def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -170,7 +175,7 @@ class _BackgroundSupervisor:
         with self._finish_lock:
             failure = self._first_failure or self._own_failure
             if failure and signal.SIGINT in self._signals.read():
-                failure = Failure.of_signal(signal.SIGINT)
+                failure = failure.of_signal(signal.SIGINT)
             if failure:
                 exit_hooks.flush()
                 rank_process.announce(failure)
@@ -180,10 +185,9 @@ class _BackgroundSupervisor:
 
 
 class _SignalLog:
-    """The signals that this process has handled, which the other ranks must get too. It sets no handler.
+    """The signals that this process has had, which the other ranks must get too.
 
-    Python writes each one's number to a socket at once, even while the main thread cannot run the handler. A signal
-    that has no handler kills this process, and the other ranks' guards then kill them.
+    Python writes the number of each signal that has a handler to a socket, even while the main thread cannot run it.
     """
 
     def __init__(self) -> None:
@@ -194,6 +198,9 @@ class _SignalLog:
         if threading.current_thread() is threading.main_thread():
             signal.set_wakeup_fd(self._writer.fileno())
             os.register_at_fork(after_in_child=partial(signal.set_wakeup_fd, -1))
+            for number in STOP_SIGNALS:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, ExitOnSignal())
 
     def read(self) -> list[int]:
         """All of them so far."""

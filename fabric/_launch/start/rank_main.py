@@ -1,7 +1,6 @@
 """What the process of a rank that fabric has started does before and after the script."""
 
 import atexit
-import contextlib
 import faulthandler
 import gc
 import os
@@ -82,14 +81,11 @@ def run(
         sys.exit(1)
 
 
-def attach(channel: Connection, rank: int, pickle_error: Callable[[Exception], bytes] | None = None) -> None:
+def attach(channel: Connection, rank: int, pickle_error: Callable[[BaseException], bytes | None] | None = None) -> None:
     """Make this process report its failure to its supervisor. With `pickle_error`, the exception is sent too."""
 
     def report(error: BaseException) -> None:
-        payload = None
-        if pickle_error is not None and isinstance(error, Exception):
-            with contextlib.suppress(Exception):  # not every exception can be pickled
-                payload = pickle_error(error)
+        payload = pickle_error(error) if pickle_error else None
         ranks = current_rank.recorded_ranks()  # under XLA, a rank is a thread, whose index the supervisor does not know
         rank_process.send(Failure.of_error(ranks.global_rank if ranks else rank, error), payload)
 

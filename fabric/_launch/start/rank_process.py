@@ -6,12 +6,15 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
+from typing import TYPE_CHECKING
 
 from fabric._core.process.origin import PACKAGE_FOLDER
 from fabric._launch.detect.cluster import Cluster
 from fabric._launch.detect.cores import thread_share
-from fabric._launch.supervise.failure import Failure
 from fabric._launch.supervise.supervisor import Worker
+
+if TYPE_CHECKING:
+    from fabric._launch.supervise.failure import Failure
 
 _ROOT = os.path.dirname(PACKAGE_FOLDER)
 # Only fabric is taken from its folder. That may be site-packages, which must not come before Python's own modules.
@@ -86,14 +89,14 @@ def is_supervised() -> bool:
     return _supervisor is not None
 
 
-def send(failure: Failure | None, payload: object = None) -> None:
+def send(failure: "Failure | None", payload: object = None) -> None:
     """Send this rank's supervisor a failure or a message. Any thread may."""
     assert _supervisor is not None
     with _send_lock:
         _supervisor.send((failure, payload))
 
 
-def announce(failure: Failure) -> None:
+def announce(failure: "Failure") -> None:
     """Print why the ranks that this process started have ended, or leave that to its own supervisor."""
     if is_supervised():
         send(failure)

@@ -1,4 +1,7 @@
-"""Why a job ended: one record that travels from the failing rank to whoever prints it."""
+"""Why a job ended: one record that travels from the failing rank to whoever prints it.
+
+Only a job that fails or is stopped loads this.
+"""
 
 import contextlib
 import re
@@ -94,3 +97,22 @@ class Failure:
         """Print it on stderr. Like a traceback it is not logged, so no log setting can hide it."""
         with contextlib.suppress(OSError):  # a console that has closed must not prevent a restart
             print(f"\n{self.text}", file=sys.stderr, flush=True)
+
+
+def first_cause(failures: list[Failure], received: list[int], stuck: list[int], done: list[int]) -> Failure | None:
+    """The failure to report, given the signals `received`, the ranks that were killed, and those that ended well."""
+    first = min(failures, key=lambda failure: (failure.is_secondary, failure.when), default=None)
+    if not received:
+        if first and first.is_secondary and done:
+            return replace(first, summary=f"{first.summary}\nRank(s) {done} ended without an error.")
+        return first
+    stopped = Failure.of_signal(received[0])
+    if first is None and stuck:
+        summary = f"{stopped.summary}, and rank(s) {stuck} had to be killed (see --grace-period)"
+        return Failure(summary, status=stopped.status, no_restart=True)
+    if received[0] == signal.SIGINT:
+        return stopped
+    if first is None:
+        return None  # the ranks took the signal as a request to stop, and ended well
+    died_of_signal = first.status > 128
+    return stopped if first.is_secondary or died_of_signal else first

@@ -79,7 +79,7 @@ class Output:
 
 def _make_folder(log_dir: str) -> str:
     if "://" in log_dir:
-        raise ConfigError(f"--log-dir {log_dir!r} is a URL. Give a folder on this machine, or one that it has mounted.")
+        raise ConfigError("--log-dir is given a URL. Give a folder on this machine, or one that it has mounted.")
     if log_dir.startswith("-"):
         raise ConfigError(f"--log-dir is followed by {log_dir!r}, not by a folder. Give one, as in --log-dir logs.")
     folder = os.path.expanduser(log_dir)

@@ -16,7 +16,7 @@ from typing import Any
 from weakref import WeakSet
 
 from fabric._launch.detect import current_rank
-from fabric._launch.supervise.stop_signals import STOP_SIGNALS
+from fabric._launch.supervise.stop_signals import STOP_SIGNALS, ExitOnSignal
 
 _listeners: WeakSet[object] = WeakSet()
 _requested = False
@@ -33,7 +33,7 @@ class _Handler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         global _requested
         _requested = _requested or bool(_listeners)
-        if callable(self.earlier):
+        if _is_programs_handler(self.earlier):
             self.earlier(number, frame)
         elif not _listeners and _signal.getsignal(number) is self:  # the Fabric that listened no longer exists
             signal.signal(number, self.earlier)
@@ -74,6 +74,10 @@ def reset() -> None:
     _requested = False
 
 
+def _is_programs_handler(handler: object) -> bool:
+    return callable(handler) and not isinstance(handler, ExitOnSignal)
+
+
 def _has_had_signal() -> bool:
     return _requested or (_pipe is not None and bool(wait([_pipe[0]], timeout=0)))
 
@@ -84,7 +88,7 @@ def _listen_off_the_main_thread() -> None:
     _pipe = os.pipe()
     os.set_blocking(_pipe[1], False)
     for number in STOP_SIGNALS:
-        faulthandler.register(number, _pipe[1], all_threads=False, chain=callable(signal.getsignal(number)))
+        faulthandler.register(number, _pipe[1], all_threads=False, chain=_is_programs_handler(signal.getsignal(number)))
 
 
 def _give_back(numbers: Sequence[signal.Signals] = STOP_SIGNALS) -> None:

@@ -1,30 +1,24 @@
-"""The signals with which a scheduler asks a job to stop, and how a loader worker outlives them."""
+"""The signals with which a scheduler asks a job to stop."""
 
-import multiprocessing
 import os
 import signal
-import threading
+import sys
+
+from fabric._core.process import exit_hooks
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
-def outlive_stop_signals() -> None:
-    """Keep a loader worker alive when a scheduler signals the whole job, since the loop still needs batches.
+class ExitOnSignal:
+    """A handler that stands for a signal's default action. It ends the process too, but lets the loggers write."""
 
-    torch ends its workers with SIGTERM too, so the signal is not ignored: it is obeyed if the parent sent it.
-    """
-    signal.signal(signal.SIGINT, lambda *_: None)  # the loop may finish its iteration after Ctrl-C, too
-    if not hasattr(signal, "sigtimedwait"):
-        return
-    parent = os.getppid()
-    owner = getattr(multiprocessing.parent_process(), "pid", parent)  # not the parent, under a fork server
+    def __init__(self) -> None:
+        self._pid = os.getpid()
 
-    def obey_parent() -> None:
-        while os.getppid() == parent:
-            info = signal.sigtimedwait(STOP_SIGNALS, 0.5)
-            if info is not None and info.si_pid == owner:
-                break
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    threading.Thread(target=obey_parent, daemon=True).start()
+    def __call__(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:  # a fork, such as a pool's worker
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if not exit_hooks.has_failed():  # the signal may come again while the exit handlers run
+            exit_hooks.mark_failed()
+            sys.exit(128 + number)

@@ -12,12 +12,14 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric._core.process.log import logger
-from fabric._launch.supervise.failure import Failure
+
+if TYPE_CHECKING:
+    from fabric._launch.supervise.failure import Failure
 
 GRACE_PERIOD = 120.0
 # In seconds from the first failure.
@@ -40,7 +42,7 @@ class Worker:
     """Gives the exit status, or None while the process runs."""
     channel: Connection
     """The process sends a pair here: its failure and pickled exception, or None and a message, such as its result."""
-    failure: Failure | None = None
+    failure: "Failure | None" = None
     payload: Any = None
 
     def __post_init__(self) -> None:
@@ -62,6 +64,8 @@ class Worker:
         except (EOFError, OSError):
             self.channel.close()
         if code and self.failure is None:
+            from fabric._launch.supervise.failure import Failure
+
             self.failure = Failure.of_exit(self.rank, code)
         if code is not None:
             self.kill()
@@ -92,9 +96,9 @@ def supervise(
     workers: list[Worker],
     signals: Callable[[], list[int]],
     grace_period: float = GRACE_PERIOD,
-    other_failure: Callable[[], Failure | None] = lambda: None,
+    other_failure: Callable[[], "Failure | None"] = lambda: None,
     answer_ctrl_c: bool = True,
-) -> Failure | None:
+) -> "Failure | None":
     """Return once every worker has gone, with the job's first failure if there was one.
 
     Args:
@@ -136,28 +140,11 @@ def supervise(
     finally:
         for worker in workers:
             worker.kill()
-    first = _first_cause(failures, received, [worker.rank for worker in running], failed_at)
-    if first and first.is_secondary and (done := [worker.rank for worker in workers if worker.poll() == 0]):
-        return replace(first, summary=f"{first.summary}\nRank(s) {done} ended without an error.")
-    return first
+    if not (failures or received):
+        return None
+    from fabric._launch.supervise.failure import first_cause
 
-
-def _first_cause(
-    failures: list[Failure], received: list[int], stuck: list[int], failed_at: float | None
-) -> Failure | None:
-    """The failure to report, given the signals that were `received` and the ranks that had to be killed."""
     if failed_at is not None:  # later failures were caused by the supervisor's own signals
         failures = [failure for failure in failures if failure.when <= failed_at + _TERMINATE_AFTER]
-    first = min(failures, key=lambda failure: (failure.is_secondary, failure.when), default=None)
-    if not received:
-        return first
-    stopped = Failure.of_signal(received[0])
-    if first is None and stuck:
-        summary = f"{stopped.summary}, and rank(s) {stuck} had to be killed (see --grace-period)"
-        return Failure(summary, status=stopped.status, no_restart=True)
-    if received[0] == signal.SIGINT:
-        return stopped
-    if first is None:
-        return None  # the ranks took the signal as a request to stop, and ended well
-    died_of_signal = first.status > 128
-    return stopped if first.is_secondary or died_of_signal else first
+    done = [worker.rank for worker in workers if worker.poll() == 0]
+    return first_cause(failures, received, [worker.rank for worker in running], done)
