@@ -125,8 +125,7 @@ def test_a_broadcast_takes_a_receiver_twice_the_objects_size(job):
         before = bytes_received()
         tracemalloc.start()
         received = fabric.broadcast(data)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        peak = tracemalloc.get_traced_memory()[1]  # no stop(), which can crash while gloo's thread takes the GIL
         assert received == bytes(range(256)) * (size // 256)
         return peak, bytes_received() - before
 

@@ -32,6 +32,7 @@ _REDUCE_OPS = ("sum", "mean", "avg", "min", "max", "product")
 _NUMPY_OPS: dict[str, Any] = {"sum": np.add, "product": np.multiply, "min": np.minimum, "max": np.maximum}
 _INLINE_BYTES = 960  # this much data travels inside the message that checks the call, and needs no collective
 _USUAL_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+_LENGTH_BYTES = 8
 _BROADCAST_BUCKET_BYTES = 2**22  # a larger tensor goes alone, and is not copied
 
 
@@ -228,19 +229,21 @@ def broadcast(transport: Transport, device: torch.device, obj: T, src: int) -> T
     """Rank `src`'s object. Its tensors travel as tensors and arrive on `device`; the rest is pickled."""
     if transport.size == 1:
         return tree.map_tensors(lambda tensor: tensor.to(device), obj)
-    skeleton, tensors = pack(obj) if transport.rank == src else (b"", [])
-    message = pickle.dumps((skeleton, [(tensor.shape, tensor.dtype) for tensor in tensors])) if skeleton else b""
+    message, tensors = pack(obj) if transport.rank == src else (b"", [])
+    if transport.rank == src:  # the tensors' outline comes after the skeleton, whose reader stops at its own end
+        outline = pickle.dumps([(tensor.shape, tensor.dtype) for tensor in tensors])
+        message += outline + len(message).to_bytes(_LENGTH_BYTES, "little")
     checked_exchange(transport, src, describe=lambda: [f"src={src}"])
     message = transport.channel.broadcast(message, src)
     if transport.rank == src:
         on_device = [resolved(tensor.to(device)) for tensor in tensors]
     else:
-        skeleton, outline = pickle.loads(message)
-        on_device = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outline]
+        outline = message[int.from_bytes(message[-_LENGTH_BYTES:], "little") :]
+        on_device = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in pickle.loads(outline)]
     broadcast_coalesced(transport, on_device, src)
     if transport.rank == src and all(tensor.device == device for tensor in tensors):
         return obj
-    return unpack(skeleton, on_device, device)
+    return unpack(message, on_device, device)
 
 
 def broadcast_coalesced(transport: Transport, tensors: Iterable[Tensor], src: int) -> None:

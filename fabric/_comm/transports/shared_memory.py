@@ -45,21 +45,19 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 
 
 class _Layout(NamedTuple):
-    """Offsets into the file. The semaphores come first."""
+    """The number of the barrier's stages, and offsets into the file. The semaphores come first."""
 
+    stages: int
     headers: int
     slots: int
     end: int
 
 
-def _barrier_stages(size: int) -> int:
-    return (size - 1).bit_length()
-
-
 def _layout(size: int) -> _Layout:
-    headers = size * _barrier_stages(size) * _CACHE_LINE
+    stages = (size - 1).bit_length()
+    headers = size * stages * _CACHE_LINE
     slots = headers + 2 * size * _CACHE_LINE
-    return _Layout(headers, slots, end=slots + 2 * size * _SLOT_BYTES)
+    return _Layout(stages, headers, slots, end=slots + 2 * size * _SLOT_BYTES)
 
 
 def connect(fallback: Transport) -> "SharedMemory | None":
@@ -116,14 +114,13 @@ class SharedMemory(Channel):
 
         self._libc = ctypes.CDLL(None)
         base = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
-        stages = _barrier_stages(size)
 
         def semaphore(owner: int, stage: int) -> ctypes.c_void_p:
-            return ctypes.c_void_p(base + (owner * stages + stage) * _CACHE_LINE)
+            return ctypes.c_void_p(base + (owner * layout.stages + stage) * _CACHE_LINE)
 
         # A dissemination barrier: at stage k, signal the rank 2**k above, and wait for the one 2**k below.
         self._stages = []
-        for stage in range(stages):
+        for stage in range(layout.stages):
             above, below = (rank + 2**stage) % size, (rank - 2**stage) % size
             self._libc.sem_init(semaphore(rank, stage), 1, 0)
             self._stages.append((semaphore(above, stage), semaphore(rank, stage), below))

@@ -48,6 +48,6 @@ class FailedCalls:
         self._has_timed_out = True
         missing = self._monitor.verdicts.missing(self._group, call, self._members) if self._monitor else None
         if missing is not None and (self._log.may_take_any_time or call is self._state.background_call):
-            missing = missing._replace(have_arrived=True)  # all ranks have begun such a call
+            missing = error_texts.Missing(missing.stacks, have_arrived=True)  # all ranks have begun such a call
         seconds = self._timeout if call.timeout == math.inf else call.timeout  # torch's waits keep their limit
         return error_texts.timed_out(self._rank, seconds, call, missing)

@@ -28,7 +28,7 @@ class _Handler:
     """Notes the request, and calls the handler that it has replaced."""
 
     def __init__(self, earlier: Any) -> None:
-        self.earlier = signal.SIG_DFL if earlier is None else earlier  # None was not set from Python
+        self.earlier: Any = signal.SIG_DFL if earlier is None else earlier  # None was not set from Python
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         global _requested
