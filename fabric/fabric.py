@@ -860,7 +860,9 @@ class Fabric:
             data = torch.load("cache.pt")
             ```
         """
-        return self._strategy.comm.run_first((self.local_rank if local else self.global_rank) == 0)
+        from fabric._comm import control_flow
+
+        return control_flow.run_first(self._strategy.comm, (self.local_rank if local else self.global_rank) == 0)
 
     def in_step(self, iterable: Iterable[T]) -> Iterator[T]:
         """Iterate until any rank runs out of items, so that all ranks take the same number of steps.
@@ -871,7 +873,9 @@ class Fabric:
                 fabric.all_reduce(item)
             ```
         """
-        in_step = self._strategy.for_models().comm.in_step
+        from fabric._comm import control_flow
+
+        in_step = partial(control_flow.in_step, self._strategy.for_models().comm)
         return iterable._in_step(in_step) if isinstance(iterable, FabricLoader) else in_step(iterable)
 
     # Checkpoints

@@ -111,11 +111,12 @@ class Checkpointer:
             write(self.comm)
             return None
         from fabric._checkpoint.save.background import Background
+        from fabric._comm.background import for_background
 
         background = self._background = self._background or Background(strategy.accelerator.pins_memory)
         plan, values = self.comm.run_or_raise_all(lambda: background.snapshot((plan, values)))
         strategy.accelerator.wait(strategy.root_device)  # the snapshot's copies from the device are asynchronous
-        return background.start(self.comm.for_background(write))
+        return background.start(for_background(self.comm, write))
 
     def load(
         self, path: Any, state: MutableMapping[str, Any] | None, strict: bool, weights_only: bool, verify: bool

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._core.process.timeline import Event
+from fabric._core.process.spans import Event
 from fabric.accelerators._prefetch import prefetch
 from fabric.accelerators.accelerator import Accelerator
 

@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fabric._core.config.lightning_hints import ACCELERATOR_ATTRIBUTES, with_hints
 from fabric._core.config.settings import Devices
-from fabric._core.process.timeline import Event, HostEvent
 from fabric._core.tensors.tree import move
 from fabric.errors import ConfigError
+
+if TYPE_CHECKING:
+    from fabric._core.process.spans import Event
 
 
 @with_hints(ACCELERATOR_ATTRIBUTES)
@@ -106,8 +108,10 @@ class Accelerator(ABC):
     def wait(self, device: torch.device) -> None:
         """Block until the device has finished all queued work."""
 
-    def record_event(self, device: torch.device) -> Event:
+    def record_event(self, device: torch.device) -> "Event":
         """Mark, for timing, the point that the device's queued work has reached. By default it is the host's time."""
+        from fabric._core.process.spans import HostEvent
+
         return HostEvent()
 
     def peak_memory(self, device: torch.device) -> int | None:

@@ -14,7 +14,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from typing_extensions import override
 
-from fabric._core.process import exit_hooks
+from fabric._core.process import exit_hooks, thread_shutdown
 from fabric._core.process.log import logger
 from fabric._launch.detect.cluster import LAUNCH, detect
 from fabric._storage.paths import StoragePath
@@ -120,7 +120,7 @@ class FolderLogger(BuiltinLogger):
             self._writer_pid = os.getpid()
             exit_hooks.at_end(self.save)
             if not self._folder.local:
-                exit_hooks.before_thread_pools_end(self._try_to_save)
+                thread_shutdown.before_thread_pools_end(self._try_to_save)
         return self._open_writer
 
     def _try_to_save(self) -> None:

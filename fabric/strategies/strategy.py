@@ -262,7 +262,9 @@ class Strategy:
                 "Call fabric.launch() first, or start the script with `fabric run`."
             )
         if cluster is not None and cluster.partial_layout is not None and self._devices_in is not None:
-            self.cluster = cluster = group.with_true_layout(cluster, self.timeout)
+            from fabric._comm.join.layout import with_true_layout
+
+            self.cluster = cluster = with_true_layout(cluster, self.timeout)
             self.ranks, self.parallel_devices = cluster.ranks, self._devices_in(cluster)
             self.check_settings()
         if cluster is not None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._checkpoint.format.tensors import memory_key
-from fabric._core.process import exit_hooks
+from fabric._core.process import exit_hooks, thread_shutdown
 from fabric._core.tensors import tree
 from fabric._core.tensors.packing import pack, unpack
 
@@ -53,7 +53,7 @@ def _add_exit_hooks(unseen: set[_Save]) -> None:
         for save in list(unseen):
             save.result()
 
-    exit_hooks.before_thread_pools_end(wait)
+    thread_shutdown.before_thread_pools_end(wait)
     exit_hooks.at_end(finish)
 
 

@@ -13,7 +13,8 @@ from fabric._data.reading import fetching
 from fabric._data.reading.augmentation import held_generators
 from fabric._data.reading.nested import nested_objects
 from fabric._data.reading.set_epoch import call_set_epoch_seeded
-from fabric._launch.supervise.stop_signals import STOP_SIGNALS, outlive_stop_signals
+from fabric._launch.supervise.loader_workers import outlive_stop_signals
+from fabric._launch.supervise.stop_signals import STOP_SIGNALS
 
 
 def with_seeds(

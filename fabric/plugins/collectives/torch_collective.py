@@ -11,6 +11,7 @@ from torch.distributed.constants import default_pg_timeout as default_pg_timeout
 from typing_extensions import Self
 
 from fabric._comm.join import group as job
+from fabric._comm.join import roles
 from fabric._core.config.settings import choose
 from fabric.errors import UsageError
 
@@ -64,7 +65,7 @@ class TorchCollective:
                 for name in added:
                     del os.environ[name]
             TorchCollective.manages_default_group = True
-        job.join_with_roles()
+        roles.join()
         return self
 
     def create_group(self, **kwargs: Any) -> Self:
@@ -100,7 +101,7 @@ class TorchCollective:
     @classmethod
     def new_group(cls, **kwargs: Any) -> Any:
         group = dist.new_group(**kwargs)
-        job.join_with_roles()
+        roles.join()
         if isinstance(group, dist.ProcessGroup):
             cls._live_groups.add(group)
         return group
