@@ -123,10 +123,11 @@ class Checkpointer:
             write(self.comm)
             return None
         from fabric._checkpoint.save.background import Background
+        from fabric._comm.background import for_background
 
         background = self._background = self._background or Background(strategy)
         plan, values = self.comm.run_or_raise_all(lambda: background.snapshot((plan, values)))
-        return background.start(self.comm.for_background(write))
+        return background.start(for_background(self.comm, write))
 
     def load(
         self, path: Any, state: MutableMapping[str, Any] | None, strict: bool, weights_only: bool, verify: bool

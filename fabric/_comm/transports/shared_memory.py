@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,21 +45,19 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 
 
 class _Layout(NamedTuple):
-    """Offsets into the file. The semaphores come first."""
+    """The number of the barrier's stages, and offsets into the file. The semaphores come first."""
 
+    stages: int
     headers: int
     slots: int
     end: int
 
 
-def _barrier_stages(size: int) -> int:
-    return (size - 1).bit_length()
-
-
 def _layout(size: int) -> _Layout:
-    headers = size * _barrier_stages(size) * _CACHE_LINE
+    stages = (size - 1).bit_length()
+    headers = size * stages * _CACHE_LINE
     slots = headers + 2 * size * _CACHE_LINE
-    return _Layout(headers, slots, end=slots + 2 * size * _SLOT_BYTES)
+    return _Layout(stages, headers, slots, end=slots + 2 * size * _SLOT_BYTES)
 
 
 def connect(fallback: Transport) -> "SharedMemory | None":
@@ -116,14 +114,13 @@ class SharedMemory(Channel):
 
         self._libc = ctypes.CDLL(None)
         base = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
-        stages = _barrier_stages(size)
 
         def semaphore(owner: int, stage: int) -> ctypes.c_void_p:
-            return ctypes.c_void_p(base + (owner * stages + stage) * _CACHE_LINE)
+            return ctypes.c_void_p(base + (owner * layout.stages + stage) * _CACHE_LINE)
 
         # A dissemination barrier: at stage k, signal the rank 2**k above, and wait for the one 2**k below.
         self._stages = []
-        for stage in range(stages):
+        for stage in range(layout.stages):
             above, below = (rank + 2**stage) % size, (rank - 2**stage) % size
             self._libc.sem_init(semaphore(rank, stage), 1, 0)
             self._stages.append((semaphore(above, stage), semaphore(rank, stage), below))
@@ -214,12 +211,12 @@ class SharedMemoryTransport(Transport):
 
     def __init__(self, memory: SharedMemory, fallback: Transport) -> None:
         super().__init__(memory)
-        self.backend, self._memory, self._fallback = fallback.backend, memory, fallback
+        self.backend, self._memory, self.fallback = fallback.backend, memory, fallback
 
     @property
     @override
     def process_group(self) -> ProcessGroup | None:
-        return self._fallback.process_group
+        return self.fallback.process_group
 
     @override
     def all_reduce(self, tensor: Tensor, op: str, divisor: int = 1) -> None:
@@ -243,7 +240,7 @@ class SharedMemoryTransport(Transport):
     @override
     def average(self, tensor: Tensor) -> None:
         if tensor.is_sparse:
-            self._fallback.average(tensor)
+            self.fallback.average(tensor)
         else:
             self.all_reduce(tensor, "sum", divisor=self.size)
 
@@ -269,11 +266,6 @@ class SharedMemoryTransport(Transport):
             self._memory.barrier(b"broadcast", tensor.nbytes)
             if self.rank != src:
                 chunk.copy_(slot)
-
-    @override
-    def subgroup(self, group: Any, timeout: float) -> Transport:
-        transport = self._fallback.subgroup(group, timeout)
-        return self if transport is self._fallback else transport
 
 
 def _timespec(nanoseconds: int) -> bytes:
