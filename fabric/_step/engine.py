@@ -41,7 +41,7 @@ class GradientEngine:
         self.fast_path = not (strategy.precision.scales_loss or strategy.accelerator.ends_steps)
         self._comm, self._share = strategy.mesh.gradient_comm, strategy.comm.batch_share
         self._pass = BackwardPass(strategy, self.registry, self._before_bare_pass, self._after_bare_pass)
-        self._hand_edits = HandEdits(strategy, self.registry)
+        self.hand_edits = HandEdits(strategy, self.registry)
 
         # These exist only in a job that multiplies its loss.
         self.weights: Weights | None = None
@@ -160,7 +160,7 @@ class GradientEngine:
             state.note_versions()
         if self.weights:
             self.weights.after_pass(counted)
-        self._hand_edits.after_pass()
+        self.hand_edits.after_pass(counted)
         if self._pass.creates_graph and self._comm.size > 1:
             from fabric._step.gradients import second_order
 
@@ -212,7 +212,7 @@ class GradientEngine:
                     "under no_backward_sync. Leave that context for the last micro-batch, or call "
                     "fabric.clip_gradients(model, optimizer, max_norm=0) before the change."
                 )
-        self._hand_edits.make_ranks_agree(record, call)
+        self.hand_edits.make_ranks_agree(record, call)
         self._make_final([state for state in record.states if state.phase is Phase.ACCUMULATING], "optimizer.step")
         if self.overflows:
             self.overflows.before_use(record)

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from typing_extensions import override
 
+from fabric import _precision
 from fabric._core.tensors import torch_private
 from fabric._core.tensors.torch_private import uncompiled
 from fabric._parallel.grad_sync import GradSync
-from fabric._precision.casting import WriteBack
 from fabric._step.gradients.registry import ModuleRecord
 from fabric.errors import ConfigError, UsageError
 from fabric.plugins.precision.precision import Precision
@@ -127,7 +127,7 @@ class FabricModule(nn.Module):
     def _fabric_run_with_cast_inputs(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         precision = self._fabric_precision
         cast_args, cast_kwargs = self._fabric_convert_input((args, kwargs))
-        write_back = WriteBack((args, kwargs), (cast_args, cast_kwargs))
+        write_back = _precision.casting.WriteBack((args, kwargs), (cast_args, cast_kwargs))
         with precision.forward_context():
             output = function(*cast_args, **cast_kwargs)
         output = write_back.with_originals(output, precision.convert_method_output)

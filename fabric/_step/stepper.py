@@ -76,8 +76,10 @@ class Stepper:
             elif must_be_finite is None and not engine.overflows:
                 engine.late_checks.add(norm, clip.require_finite)
             clip.clip_(by_parameter.values(), norm, max_norm, max_value)
+        states = [state for stepper in steppers for state in stepper.record.states]
         if engine.overflows:
-            engine.overflows.after_clip([state for stepper in steppers for state in stepper.record.states], norm)
+            engine.overflows.after_clip(states, norm)
+        engine.hand_edits.note_gradients(states)
         return norm
 
     def step(self, call_step: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """Loops that keep, add to, hook or clip gradients themselves, or do so in an optimizer's hooks and methods."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -250,6 +251,20 @@ def test_gradients_stay_in_the_buckets_if_that_is_asked_for(fabric):
     optimizer.register_step_pre_hook(lambda *_: addresses.append([p.grad.data_ptr() for p in model.parameters()]))
     fit(fabric, model, optimizer)
     assert addresses[0] == addresses[1] == addresses[2]
+
+
+@on_ranks(["cuda-nccl1"])
+def test_between_passes_ddp_holds_the_gradients_once(fabric):
+    model = fabric.setup(nn.Linear(512, 512, bias=False))
+    for _ in range(2):
+        model.zero_grad()
+        fabric.backward(model(torch.ones(512, device=fabric.device)).sum())
+        assert (model.weight.grad == 1).all()
+    with_all = torch.accelerator.memory_allocated()
+    size = model.weight.nbytes
+    del model
+    gc.collect()
+    assert with_all - torch.accelerator.memory_allocated() < 2.1 * size  # the weight and its gradient
 
 
 def test_an_argument_that_occurs_twice_or_is_returned_stays_one_object():

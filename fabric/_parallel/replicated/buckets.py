@@ -41,6 +41,8 @@ class Buckets:
         self._comm, self._job, self._number = comm, job, job.models
         self._held: list[Tensor] = []
         self._under_way: list[Any] = []
+        self._sizes: dict[torch.UntypedStorage, int] = {}
+        """The memory of each bucket that has been filled, with its bytes."""
 
     @property
     def process_group(self) -> Any:
@@ -53,11 +55,14 @@ class Buckets:
 
     def on_full(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """DDP's communication hook."""
-        self._held.append(bucket.buffer())
+        buffer = bucket.buffer()
+        self._held.append(buffer)
+        if not buffer.is_sparse:
+            self._sizes[buffer.untyped_storage()] = buffer.untyped_storage().nbytes()
         if not any(other._number > self._number for other in self._job.expected):
             self.send(is_last=bucket.is_last())
         done: torch.futures.Future[Tensor] = torch.futures.Future()
-        done.set_result(bucket.buffer())
+        done.set_result(buffer)
         return done
 
     def send(self, is_last: bool) -> None:
@@ -74,6 +79,17 @@ class Buckets:
             self._under_way.pop(0).wait()
         while self._held:
             self._comm.average_(self._held.pop(0))
+
+    def free_memory(self) -> None:
+        """Called once the averages have been copied out, so that only a backward pass holds the gradients twice."""
+        for storage in self._sizes:
+            storage.resize_(0)
+
+    def allocate_memory(self) -> None:
+        """Undo `free_memory`, before DDP fills the buckets again."""
+        for storage, size in self._sizes.items():
+            if not storage.nbytes():
+                storage.resize_(size)
 
     def withdraw(self) -> None:
         """Undo `expect`, so that no other model holds its buckets back for these."""

@@ -83,6 +83,7 @@ class DDPGradSync(AllReduceGradSync):
     def _arm(self, outputs: list[Tensor]) -> None:
         """Have DDP reduce this pass, unless it is under `no_backward_sync`."""
         if self._ddp is not None and (self._armed or (self._prepared and self.sync_enabled)):
+            self._buckets.allocate_memory()
             self._ddp.reducer.prepare_for_backward(outputs)
             self._armed = True
             self._buckets.expect()
@@ -175,6 +176,8 @@ class DDPGradSync(AllReduceGradSync):
             self._reached.end_pass()
         if self._copies_out:
             _give_own_memory(self._bucketed.parameters)
+            if not self._ddp.static_graph:  # whose passes DDP arms itself
+                self._buckets.free_memory()
         average_gradients(self._frozen_at_setup, self.comm)  # any that were unfrozen since are in no bucket
         self.broadcast_buffers()
         return True

@@ -145,7 +145,7 @@ class GradState:
             is_untouched = self._unfinished_versions is not None and not self.was_edited_too_early()
             self._multiply(factor)
             if is_untouched:
-                self._unfinished_versions = self._versions()
+                self._unfinished_versions = self.versions()
 
     def undo_rescale(self, normalizer: Tensor | None) -> None:
         """Bring final gradients back from the factor of a pass that has turned out not to reach them."""
@@ -164,18 +164,19 @@ class GradState:
     def note_versions(self) -> None:
         """Called after a pass, so that the two methods below can answer."""
         self.had_gradients = self.has_gradients()
-        self._unfinished_versions = self._versions() if self.is_unfinished else None
+        self._unfinished_versions = self.versions() if self.is_unfinished else None
         self._weight_version = None
         if self.optimizer_number is None and self.had_gradients:
             parameter = next(parameter for parameter in self.parameters if parameter.grad is not None)
             self._weight_version = parameter, torch_private.version(parameter)
 
-    def _versions(self) -> list[tuple[int, int]]:
+    def versions(self) -> list[tuple[int, int]]:
+        """A value that changes when a `.grad` is replaced or edited, except through `.data`."""
         return [(id(grad), torch_private.version(grad)) for grad in self.gradients().values()]
 
     def was_edited_too_early(self) -> bool:
         """Whether the user has changed gradients that were unfinished."""
-        return self._unfinished_versions is not None and self._versions() not in ([], self._unfinished_versions)
+        return self._unfinished_versions is not None and self.versions() not in ([], self._unfinished_versions)
 
     def was_stepped_by_unknown_optimizer(self) -> bool:
         """Whether an optimizer that was not set up has changed the weights since the last pass."""
