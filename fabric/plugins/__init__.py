@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fabric._core.config.lazy_names import import_on_first_use
-from fabric.plugins import io
+from fabric.plugins import io, precision
 
 if TYPE_CHECKING:
     from fabric.plugins.collectives.torch_collective import TorchCollective as TorchCollective
@@ -35,8 +35,5 @@ import_on_first_use(
         "TransformerEnginePrecision": ".precision.transformer_engine",
         "XLAPrecision": ".precision.xla",
     },
-    lacking={
-        **io.LACKING,
-        **dict.fromkeys(("TPUBf16Precision", "TPUPrecision", "XLABf16Precision"), "Use Fabric(precision='bf16-true')."),
-    },
+    lacking=io.LACKING | precision.LACKING,
 )

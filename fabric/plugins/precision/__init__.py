@@ -27,6 +27,8 @@ __all__ = [
     "XLAPrecision",
 ]
 
+LACKING = dict.fromkeys(("TPUBf16Precision", "TPUPrecision", "XLABf16Precision"), "Use Fabric(precision='bf16-true').")
+
 import_on_first_use(
     __name__,
     {
@@ -40,4 +42,5 @@ import_on_first_use(
         "TransformerEnginePrecision": ".transformer_engine",
         "XLAPrecision": ".xla",
     },
+    lacking=LACKING,
 )
