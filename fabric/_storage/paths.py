@@ -263,9 +263,10 @@ class StoragePath:
         return self.parent / f".{self.name}.fabric-copy"
 
     def _remove_pointer(self) -> None:
-        """Delete the pointer, once this file is complete. The next save clears its copy away."""
+        """Delete the pointer and the copy that it names, once this file is complete."""
         if self.pointer.kind():
             self.pointer.remove()
+            clear_temporaries(self.parent, re.escape(self.name))
 
 
 def temporary_for(target: StoragePath, token: str | None = None) -> StoragePath:

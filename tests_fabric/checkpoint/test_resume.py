@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import resume as benchmark
+from fabric._data.reading.to_device import on_device
 from fabric.errors import UsageError
 from fabric.strategies import SlowMoStrategy
 from tests_fabric.helpers.harness import (
@@ -217,8 +218,12 @@ def test_a_batch_that_was_sent_ahead_is_not_lost():
 
     def build(fabric, workers):
         loader = fabric.setup_dataloader(DataLoader(range(5), num_workers=workers))
-        loader._to_device = lambda batch: sent.append(batch.item()) or (lambda: batch)
+        loader._to_device = partial(on_device, start_copy=start_copy, can_read_ahead=loader._source.can_read_ahead)
         return loader
+
+    def start_copy(batch):
+        sent.append(batch.item())
+        return lambda: batch
 
     for workers in (0, 1):
         sent = []
