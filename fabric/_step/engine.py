@@ -238,6 +238,7 @@ class GradientEngine:
 
     def assign(self, record: OptimizerRecord) -> None:
         """Follow an optimizer's parameters, at set-up and whenever they have changed."""
+        self._follow_unknown_optimizers(self.registry.states)  # before a state is split
         self.registry.assign(record)
         self._after_setup()
 

@@ -93,7 +93,8 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
             precision.check_stepped(parameters_of(optimizer))
         try:
             if engine.fast_path:
-                result = own_step(*args, **kwargs)
+                has_arguments = args or kwargs
+                result = _fast_step(stepper, own_step, args, kwargs) if has_arguments else own_step()
                 record.stepped_at = engine.backwards
                 if not engine.backwards:
                     record.note_stepped_gradients()
@@ -144,6 +145,15 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
     wrapper: Any = object.__new__(_subclass(kind))
     wrapper.__dict__ = fields
     return wrapper
+
+
+def _fast_step(stepper: Stepper, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A step with arguments, on the fast path."""
+    if not has_closure(args, kwargs):
+        return step(*args, **kwargs)
+    from fabric._step.optimizer_calls.closures import step_on_fast_path
+
+    return step_on_fast_path(stepper, step, args, kwargs)
 
 
 def _take_step(stepper: Stepper, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:

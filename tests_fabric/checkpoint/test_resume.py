@@ -218,7 +218,8 @@ def test_a_batch_that_was_sent_ahead_is_not_lost():
 
     def build(fabric, workers):
         loader = fabric.setup_dataloader(DataLoader(range(5), num_workers=workers))
-        loader._to_device = partial(on_device, start_copy=start_copy, can_read_ahead=loader._source.can_read_ahead)
+        reads_ahead = loader._source.can_read_ahead
+        vars(loader)["_to_device"] = partial(on_device, start_copy=start_copy, can_read_ahead=reads_ahead)
         return loader
 
     def start_copy(batch):

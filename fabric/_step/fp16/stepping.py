@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fabric._core.tensors import shards, torch_private
-from fabric._parallel.optimizers.step import parameters_of, state_of
+from fabric._parallel.optimizers.step import optimizers_in, parameters_of, state_of
 from fabric._setup.relink import replace_parameters
 from fabric._step.fp16.overflows import any_overflow
 from fabric._step.gradients.registry import OptimizerRecord
@@ -24,6 +24,8 @@ class ScaledStep:
 
     def __init__(self, record: OptimizerRecord) -> None:
         self._record = record
+        self._keeps_state_elsewhere = len(optimizers_in(record.optimizer)) > 1
+        """A wrapper such as Lookahead may go on updating a parameter that has been frozen."""
         self._has_updated: set[int] = set()
         """The ids of the parameters that the host knows the optimizer to have stepped."""
 
@@ -57,7 +59,8 @@ class ScaledStep:
     def updating(self, gradients: dict[Tensor, Tensor]) -> Iterator[None]:
         """The context of the optimizer's code. It updates fp32 copies, and the results are rounded back."""
         optimizer, state = self._record.optimizer, state_of(self._record.optimizer)
-        used = [p for p in self._record.parameters if p.dtype == torch.float16 and (p.requires_grad or p in state)]
+        in_fp16 = [parameter for parameter in self._record.parameters if parameter.dtype == torch.float16]
+        used = [p for p in in_fp16 if p.requires_grad or p in state or self._keeps_state_elsewhere]
         stand_ins = {parameter: _stand_in(parameter) for parameter in used}
         for parameter, stand_in in stand_ins.items():
             stand_in.grad = None if parameter.grad is None else gradients[parameter].float()

@@ -22,9 +22,32 @@ class _Overflow(BaseException):
 
 def step_with_closure(stepper: Stepper, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the optimizer's own `step` with the user's arguments, among which is a closure."""
+    return _step(stepper, *_split_off_closure(step, args, kwargs))
+
+
+def step_on_fast_path(stepper: Stepper, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same where there is nothing to do, unless the closure gives the job's first `weight`, which ends that."""
+    call_step, closure = _split_off_closure(step, args, kwargs)
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        if not stepper.engine.fast_path:
+            stepper.make_final()
+        return loss
+
+    result = call_step(evaluate)
+    if not stepper.engine.fast_path:
+        stepper.after_step()
+    return result
+
+
+def _split_off_closure(
+    step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[[Callable[..., Any]], Any], Callable[..., Any]]:
+    """A function that takes the step with a given closure, and the user's closure."""
     if args and callable(args[0]):
-        return _step(stepper, lambda closure: step(closure, *args[1:], **kwargs), args[0])
-    return _step(stepper, lambda closure: step(*args, **kwargs | {"closure": closure}), kwargs["closure"])
+        return lambda closure: step(closure, *args[1:], **kwargs), args[0]
+    return lambda closure: step(*args, **kwargs | {"closure": closure}), kwargs["closure"]
 
 
 def _step(stepper: Stepper, call_step: Callable[[Callable[..., Any]], Any], closure: Callable[..., Any]) -> Any:
