@@ -103,7 +103,9 @@ REFUSALS = [
         "FSDP: a loss that was kept aside needs weights that have been freed",
         "went round them",
         FSDP,
-        lambda loop: loop.side_loss and (loop.backwards == 2 or loop.extra_forward),
+        lambda loop: (
+            loop.side_loss and (2 in (loop.forwards, loop.backwards) or loop.extra_forward or loop.penalty == "weights")
+        ),
     ),
     Refusal(
         "FSDP: one parameter of a layer is replaced",

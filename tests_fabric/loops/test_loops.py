@@ -52,6 +52,7 @@ FOUND = {
         Loop(change="freeze", clear_by="model_zeros", clear_before="backward"),
     ],
     "fsdp2-unsharded": [
+        Loop(micro_batches=3, no_sync="all_but_last", penalty="weights"),
         Loop(),
         Loop(micro_batches=2, no_sync="all_but_last", edit="halve", edits_each_micro_batch=True),
     ],

@@ -196,9 +196,7 @@ class DTensorGradSync(AllReduceGradSync):
         fsdp = self._fsdp
         if fsdp.was_reached and fsdp.reduces:
             fsdp.finish_reducing()
-        elif fsdp.was_reached and self._accumulation is not None:
-            self._accumulation.add_placeholders()
-        fsdp.was_reached = False
+        holds_back, fsdp.was_reached = fsdp.was_reached and not fsdp.reduces, False
         fsdp.hide_gathered()
         parameter: Any
         for parameter in self.parameters:
@@ -206,6 +204,10 @@ class DTensorGradSync(AllReduceGradSync):
             if is_sharded(grad) and parameter not in fsdp.records and grad.placements != parameter.placements:
                 parameter.grad = grad.redistribute(placements=parameter.placements)  # sums one that is Partial
         self._full.reduce_gradients()
+        if (
+            holds_back and self._accumulation is not None
+        ):  # last, so that a penalty's gradient does not count as an edit
+            self._accumulation.add_placeholders()
         return self.sync_enabled and super().after_backward(may_reduce)
 
     @override

@@ -28,7 +28,7 @@ def kill_at_a_change(attempt, number):
     def on_event(event, arguments):
         is_write = event in ("os.rename", "os.remove", "os.rmdir") or (event == "open" and "w" in str(arguments[1]))
         is_new_file = event == "fcntl.flock"  # which is called once it is open, and still empty
-        if (is_new_file or (is_write and CHECKPOINTS in str(arguments[0]))) and next(changes) == number:
+        if (is_new_file or (is_write and CHECKPOINTS in str(arguments[:2]))) and next(changes) == number:
             attempt.struck()
             os.kill(os.getpid(), signal.SIGKILL)
 
