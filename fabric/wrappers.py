@@ -33,6 +33,6 @@ def _unwrap_objects(collection: Any) -> Any:
             return wrapper.module
         if isinstance(value, FabricOptimizer):
             return value._fabric_record.optimizer
-        return value._original if isinstance(value, FabricLoader) else value
+        return value._dataloader if isinstance(value, FabricLoader) else value
 
     return tree.map_leaves(unwrap, collection)

@@ -17,6 +17,7 @@ from multiprocessing.connection import wait
 from fabric._core.process.log import logger
 from fabric._launch.detect.cluster import Cluster
 from fabric._launch.supervise.failure import Failure
+from fabric._storage.url_secrets import hide_secrets
 from fabric.errors import ConfigError
 
 _PIPE_BYTES = 1 << 20  # no pipe holds more
@@ -79,7 +80,9 @@ class Output:
 
 def _make_folder(log_dir: str) -> str:
     if "://" in log_dir:
-        raise ConfigError("--log-dir is a URL. Give a folder on this machine, or one that it has mounted.")
+        raise ConfigError(
+            f"--log-dir {hide_secrets(log_dir)!r} is a URL. Give a folder on this machine, or one that it has mounted."
+        )
     if log_dir.startswith("-"):
         raise ConfigError(f"--log-dir is followed by {log_dir!r}, not by a folder. Give one, as in --log-dir logs.")
     folder = os.path.expanduser(log_dir)
