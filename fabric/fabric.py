@@ -741,18 +741,24 @@ class Fabric:
         return self._strategy.broadcast(obj, src)
 
     @overload
-    def all_reduce(self, data: Tensor | float, group: Any = None, reduce_op: Any = "mean") -> Tensor: ...
+    def all_reduce(
+        self, data: Tensor | float, group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False
+    ) -> Tensor: ...
     @overload
     def all_reduce(
-        self, data: Mapping[K, Tensor | float], group: Any = None, reduce_op: Any = "mean"
+        self, data: Mapping[K, Tensor | float], group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False
     ) -> dict[K, Tensor]: ...
     @overload
-    def all_reduce(self, data: list[int] | list[float], group: Any = None, reduce_op: Any = "mean") -> list[Tensor]: ...
+    def all_reduce(
+        self, data: list[int] | list[float], group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False
+    ) -> list[Tensor]: ...
     @overload
-    def all_reduce(self, data: tuple[float, ...], group: Any = None, reduce_op: Any = "mean") -> tuple[Tensor, ...]: ...
+    def all_reduce(
+        self, data: tuple[float, ...], group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False
+    ) -> tuple[Tensor, ...]: ...
     @overload
-    def all_reduce(self, data: T, group: Any = None, reduce_op: Any = "mean") -> T: ...
-    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(self, data: T, group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False) -> T: ...
+    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False) -> Any:
         """Combine the ranks' tensors and numbers, in any nesting. Dict entries are matched by key.
 
         The result is also written into each input tensor, unless that requires grad or its dtype cannot hold it.
@@ -762,6 +768,8 @@ class Fabric:
             group: A torch.distributed process group. By default all ranks, of which tensor partners count once in a
                 sum or a product.
             reduce_op: `"sum"`, `"mean"` (`"avg"`), `"min"`, `"max"`, `"product"`, or a `ReduceOp`.
+            sync_grads: Let gradients flow back through a sum or mean, so that a loss may use a statistic of the
+                global batch. No input is then changed. If one rank's loss uses the result, every rank's must.
 
         Example:
             ```python
@@ -769,6 +777,8 @@ class Fabric:
             accuracy = totals["right"] / totals["seen"]
             ```
         """
+        if sync_grads:  # a subclass's `all_reduce` may have Lightning's signature
+            return self._strategy.all_reduce(data, group, reduce_op, sync_grads=True)
         return self._strategy.all_reduce(data, group, reduce_op)
 
     @overload

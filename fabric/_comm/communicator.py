@@ -163,10 +163,16 @@ class Communicator:
         with self.call("broadcast"), self.waiting():
             return reduce_and_broadcast.broadcast(self.transport, device or self.device, obj, src)
 
-    def all_reduce(self, data: Any, reduce_op: Any = "mean", counts: bool = True) -> Any:
+    def all_reduce(self, data: Any, reduce_op: Any = "mean", counts: bool = True, sync_grads: bool = False) -> Any:
         """Reduce every tensor and number in `data`. Unless this rank `counts`, it adds nothing to a sum or product."""
         op = reduce_and_broadcast.parse_reduce_op(reduce_op)
         leaves = reduce_and_broadcast.Leaves("all_reduce", data, self.device, self.supports_float64)
+        if sync_grads:
+            from fabric._comm.collectives import reduce_with_gradients
+
+            with self.call_in_pass(f"all_reduce({op!r}, sync_grads=True)"), self.waiting():
+                is_repeat, backward = self.batch_share.is_from_repeats(data), self._sum_gradient_of_this_call(counts)
+                return reduce_with_gradients.all_reduce(self.transport, leaves, op, counts, is_repeat, backward)
         with self.call("all_reduce"), self.waiting():
             if reduce_and_broadcast.can_reduce_in_place(leaves, op):
                 reduce_and_broadcast.reduce_flats(self.transport, leaves, leaves.tensors, op, counts)

@@ -384,11 +384,11 @@ class Strategy:
         """See `Fabric.broadcast`."""
         return self.comm.broadcast(obj, src)
 
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean", *, sync_grads: bool = False) -> Any:
         """See `Fabric.all_reduce`."""
         comm = self.comm.for_group(group)
         counts = group is not None or self._mesh.first_partners[comm.rank] == comm.rank
-        return comm.all_reduce(tensor, reduce_op, counts)
+        return comm.all_reduce(tensor, reduce_op, counts, sync_grads)
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """See `Fabric.all_gather`."""
