@@ -12,8 +12,8 @@ from typing_extensions import override
 from fabric._comm.transports.base import Channel, Transport
 from fabric._core.tensors.flat import as_bytes
 
-_OPS = {"sum": dist.ReduceOp.SUM, "product": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
-_all_gather_into_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch has renamed it
+OPS = {"sum": dist.ReduceOp.SUM, "product": dist.ReduceOp.PRODUCT, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+all_gather_into_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch has renamed it
 
 
 def backends_by_device(group: dist.ProcessGroup) -> dict[str, str]:
@@ -63,7 +63,7 @@ class C10dTransport(Transport):
         # The backends have no 16-bit integers, and would add booleans as bytes.
         dtype = torch.int32 if tensor.dtype in (torch.int16, torch.bool) else tensor.dtype
         sent = tensor.to(self._device_for(tensor), dtype)
-        dist.all_reduce(sent, _OPS[op], self.process_group)
+        dist.all_reduce(sent, OPS[op], self.process_group)
         if sent is not tensor:
             tensor.copy_(sent)
 
@@ -72,7 +72,7 @@ class C10dTransport(Transport):
         sent = tensor.to(self._device_for(tensor))
         rows = sent.new_empty((self.size, *tensor.shape))
         if tensor.numel():
-            _all_gather_into_tensor(as_bytes(rows), as_bytes(sent), self.process_group)
+            all_gather_into_tensor(as_bytes(rows), as_bytes(sent), self.process_group)
         return rows.to(tensor.device)
 
     @override

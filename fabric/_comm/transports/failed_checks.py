@@ -34,12 +34,12 @@ def error_for(
 
 def error_for_operations(channel: Channel, operation: str) -> Exception:
     """The error for ranks that have all just seen that they send different tensors. `operation` is this rank's."""
-    call = channel.watchdog.current
+    call = channel.watchdog.in_charge.current
     own = json.dumps([call.name, show_site(*call.site), operation]).encode()
     names, sites, operations = zip(*map(json.loads, channel.exchange(own)), strict=True)
     if len(set(names)) > 1:
         return error_texts.out_of_step(list(zip(names, sites, strict=True)), channel.watchdog.members)
-    return error_texts.out_of_step_within(names[0], sites, operations)
+    return error_texts.out_of_step_within(names[0], sites, operations, channel.watchdog.members)
 
 
 def through_store(channel: Channel, store: Store, number: int, message: bytes, wait: bool) -> list[bytes]:

@@ -30,7 +30,7 @@ from fabric.errors import RankFailedError
 
 _SWITCH = "FABRIC_SHARED_MEMORY"
 _FOLDER = "/dev/shm"
-_SLOT_BYTES = 2**20
+SLOT_BYTES = 2**20
 _CACHE_LINE = 128  # each semaphore and each header has one to itself
 _HEADER = struct.Struct("16sqq")  # the operation, its length in bytes, and which round of its call this is
 _SPIN_SECONDS = 500e-6
@@ -57,7 +57,7 @@ def _layout(size: int) -> _Layout:
     stages = (size - 1).bit_length()
     headers = size * stages * _CACHE_LINE
     slots = headers + 2 * size * _CACHE_LINE
-    return _Layout(stages, headers, slots, end=slots + 2 * size * _SLOT_BYTES)
+    return _Layout(stages, headers, slots, end=slots + 2 * size * SLOT_BYTES)
 
 
 def connect(fallback: Transport) -> "SharedMemory | None":
@@ -107,8 +107,10 @@ class SharedMemory(Channel):
         self._turn = 0
         """Which of its two slots each rank writes next."""
         self._headers = [[layout.headers + (turn * size + r) * _CACHE_LINE for r in range(size)] for turn in (0, 1)]
-        self._slots = [[layout.slots + (turn * size + r) * _SLOT_BYTES for r in range(size)] for turn in (0, 1)]
+        self._slots = [[layout.slots + (turn * size + r) * SLOT_BYTES for r in range(size)] for turn in (0, 1)]
         self._views: dict[tuple[int, torch.dtype, int], list[Tensor]] = {}
+        self.subgroups: dict[ProcessGroup, SharedMemory | None] = {}
+        """The mapped files of the process groups that this rank has used. All its Fabrics share them."""
         has_own_cores = size * torch.get_num_threads() <= usable_cores()
         self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
 
@@ -129,14 +131,14 @@ class SharedMemory(Channel):
     @override
     def exchange(self, message: bytes) -> list[bytes]:
         rounds = []
-        for done in itertools.count(0, _SLOT_BYTES):
+        for done in itertools.count(0, SLOT_BYTES):
             self.raise_unless_free()  # until this rank has passed the latest barrier, the others may read its slot
-            offsets, chunk = self._slots[self._turn], message[done : done + _SLOT_BYTES]
+            offsets, chunk = self._slots[self._turn], message[done : done + SLOT_BYTES]
             self._buffer[offsets[self.rank] : offsets[self.rank] + len(chunk)] = chunk
             lengths = self.barrier(b"exchange", len(message))
-            ends = [max(0, min(_SLOT_BYTES, length - done)) for length in lengths]
+            ends = [max(0, min(SLOT_BYTES, length - done)) for length in lengths]
             rounds.append([self._buffer[at : at + end] for at, end in zip(offsets, ends, strict=True)])
-            if done + _SLOT_BYTES >= max(lengths):
+            if done + SLOT_BYTES >= max(lengths):
                 break
         return [b"".join(chunks) for chunks in zip(*rounds, strict=True)]
 
@@ -148,16 +150,17 @@ class SharedMemory(Channel):
     def background(self) -> Channel:
         return self._fallback.background()
 
-    def slots_like(self, chunk: Tensor) -> list[Tensor]:
-        """Each rank's slot for the coming round, as a tensor with the dtype and length of `chunk`."""
+    def slots_like(self, chunk: Tensor, copies: int = 1) -> list[Tensor]:
+        """Each rank's slot for the coming round, as a flat tensor with room for so many copies of `chunk`."""
         self.raise_unless_free()
-        key = (self._turn, chunk.dtype, chunk.numel())
+        count = chunk.numel() * copies
+        key = (self._turn, chunk.dtype, count)
         if key not in self._views:
             if len(self._views) > 256:
                 self._views.clear()
             with torch.inference_mode(False):  # they are kept, and an inference tensor cannot be written later
                 self._views[key] = [
-                    torch.frombuffer(self._buffer, dtype=chunk.dtype, count=chunk.numel(), offset=offset)
+                    torch.frombuffer(self._buffer, dtype=chunk.dtype, count=count, offset=offset)
                     for offset in self._slots[self._turn]
                 ]
         return self._views[key]
@@ -191,7 +194,8 @@ class SharedMemory(Channel):
                 continue
             if self._libc.sem_trywait(semaphore) == 0:  # it signalled just before it ended
                 return
-            raise RankFailedError(f"rank {peer} has gone while rank {self.rank} was waiting for it.")
+            gone, waiting = self.watchdog.members[peer], self.watchdog.rank
+            raise RankFailedError(f"rank {gone} has gone while rank {waiting} was waiting for it.")
 
     def _is_alive(self, rank: int) -> bool:
         try:
@@ -204,14 +208,14 @@ class SharedMemory(Channel):
 class SharedMemoryTransport(Transport):
     """Reduces in rank order, so every rank gets the same bits, however the values are divided into buckets.
 
-    Sparse tensors and subgroups go through `fallback`.
+    Sparse tensors go through `fallback`.
     """
 
     name = "shared memory"
 
     def __init__(self, memory: SharedMemory, fallback: Transport) -> None:
         super().__init__(memory)
-        self.backend, self._memory, self.fallback = fallback.backend, memory, fallback
+        self.backend, self.memory, self.fallback = fallback.backend, memory, fallback
 
     @property
     @override
@@ -220,7 +224,7 @@ class SharedMemoryTransport(Transport):
 
     @override
     def all_reduce(self, tensor: Tensor, op: str, divisor: int = 1) -> None:
-        memory = self._memory
+        memory = self.memory
         for chunk in _chunks(tensor):
             slots = memory.slots_like(chunk)
             if divisor == 1:
@@ -229,11 +233,11 @@ class SharedMemoryTransport(Transport):
                 torch.div(chunk, divisor, out=slots[self.rank])
             memory.barrier(op.encode(), tensor.nbytes)
             if self.size == 2 or chunk.nbytes * self.size <= _ONE_ROUND_BYTES:
-                _reduce(op, slots, out=chunk)
+                reduce_in_order(op, slots, out=chunk)
                 continue
             # Each rank reduces one slice and all copy the results, so the work per rank does not grow with the job.
             results = [slot.tensor_split(self.size)[rank] for rank, slot in enumerate(memory.slots_like(chunk))]
-            _reduce(op, [slot.tensor_split(self.size)[self.rank] for slot in slots], out=results[self.rank])
+            reduce_in_order(op, [slot.tensor_split(self.size)[self.rank] for slot in slots], results[self.rank])
             memory.barrier(b"reduced", tensor.nbytes)
             torch.cat(results, out=chunk)
 
@@ -247,23 +251,29 @@ class SharedMemoryTransport(Transport):
     @override
     def all_gather(self, tensor: Tensor) -> Tensor:
         rows = tensor.new_empty(self.size, tensor.numel())
-        done = 0
-        for chunk in _chunks(tensor):
-            slots = self._memory.slots_like(chunk)
-            slots[self.rank].copy_(chunk)
-            self._memory.barrier(b"all_gather", tensor.nbytes)
-            for row, slot in zip(rows, slots, strict=True):
-                row[done : done + len(chunk)] = slot
-            done += len(chunk)
+        self.all_gather_into(rows, tensor)
         return rows.view(self.size, *tensor.shape)
+
+    def all_gather_into(self, output: Tensor, tensor: Tensor) -> None:
+        """Fill `output` with the ranks' tensors, one after another. `tensor` may be this rank's part of it."""
+        flat, length, done = output.view(-1), tensor.numel(), 0
+        is_in_place = tensor.data_ptr() == output.data_ptr() + self.rank * tensor.nbytes
+        for chunk in _chunks(tensor):
+            slots, count = self.memory.slots_like(chunk), chunk.numel()
+            slots[self.rank].copy_(chunk)
+            self.memory.barrier(b"all_gather", tensor.nbytes)
+            for rank, slot in enumerate(slots):
+                if rank != self.rank or not is_in_place:
+                    flat.narrow(0, rank * length + done, count).copy_(slot)
+            done += count
 
     @override
     def broadcast(self, tensor: Tensor, src: int) -> None:
         for chunk in _chunks(as_bytes(tensor)):
-            slot = self._memory.slots_like(chunk)[src]
+            slot = self.memory.slots_like(chunk)[src]
             if self.rank == src:
                 slot.copy_(chunk)
-            self._memory.barrier(b"broadcast", tensor.nbytes)
+            self.memory.barrier(b"broadcast", tensor.nbytes)
             if self.rank != src:
                 chunk.copy_(slot)
 
@@ -275,13 +285,14 @@ def _timespec(nanoseconds: int) -> bytes:
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
     """Flat views that each fit in a slot."""
     flat = tensor if tensor.dim() == 1 else tensor.view(-1)
-    if tensor.nbytes > _SLOT_BYTES:
-        yield from flat.split(_SLOT_BYTES // tensor.element_size())
+    if tensor.nbytes > SLOT_BYTES:
+        yield from flat.split(SLOT_BYTES // tensor.element_size())
     elif tensor.nbytes:
         yield flat
 
 
-def _reduce(op: str, tensors: list[Tensor], out: Tensor) -> None:
+def reduce_in_order(op: str, tensors: list[Tensor], out: Tensor) -> None:
+    """Reduce two tensors or more, from the first to the last."""
     _OPS[op](tensors[0], tensors[1], out=out)
     for tensor in tensors[2:]:
         _OPS[op](out, tensor, out=out)

@@ -1,4 +1,4 @@
-"""The transport for a process group that the user passes as `group=`. It always goes through torch.distributed."""
+"""The transport for a process group of some ranks, such as a mesh's axis. It has shared memory if the job has."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import torch.distributed as dist
 
 from fabric._comm.transports.base import LocalTransport, Transport
-from fabric._comm.transports.c10d import C10dTransport, backend_of
+from fabric._comm.transports.c10d import C10dTransport, backend_of, backends_by_device
 from fabric._comm.transports.gloo_channel import Messages
-from fabric._comm.transports.shared_memory import SharedMemoryTransport
+from fabric._comm.transports.shared_memory import SharedMemoryTransport, connect
 from fabric._comm.watchdog.watchdog import CollectiveWatchdog
 from fabric.errors import UsageError
+
+_FIRST_CALL = "the first collective of a group"
 
 
 def transport_for(group: Any, job: Transport, timeout: float) -> Transport:
@@ -25,7 +27,14 @@ def transport_for(group: Any, job: Transport, timeout: float) -> Transport:
         raise UsageError(f"group={group!r} is not a process group that this rank is in. Only its ranks may call.")
     if group is c10d.known_group:
         return job
-    return C10dTransport(lambda: group, backend_of(group), _channel_for(group, c10d.channel, timeout), c10d.device)
+    transport = C10dTransport(lambda: group, backend_of(group), _channel_for(group, c10d.channel, timeout), c10d.device)
+    if not isinstance(job, SharedMemoryTransport) or group.size() == 1 or "cpu" not in backends_by_device(group):
+        return transport
+    if group not in job.memory.subgroups:
+        with transport.watchdog.call(_FIRST_CALL):
+            job.memory.subgroups[group] = connect(transport)
+    memory = job.memory.subgroups[group]
+    return transport if memory is None else SharedMemoryTransport(memory, transport)
 
 
 def _refuse_other_arguments(group: Any) -> None:
@@ -46,6 +55,6 @@ def _channel_for(group: dist.ProcessGroup, job: Messages, timeout: float) -> Mes
         name, members = group.group_name, dist.get_process_group_ranks(group)
         store = dist.PrefixStore(f"group/{name}", job.store)
         watchdog = CollectiveWatchdog(None, dist.get_rank(), members, timeout, parent=job.watchdog, group_name=name)
-        with watchdog.call("the first collective of a group"):
+        with watchdog.call(_FIRST_CALL):
             job.subgroups[group] = Messages(store, group.rank(), group.size(), watchdog)
     return job.subgroups[group]

@@ -78,10 +78,12 @@ def _advice(names: set[str]) -> str:
     return "Every rank must make the same calls in the same order."
 
 
-def out_of_step_within(name: str, sites: Sequence[str], operations: Sequence[str]) -> OutOfStepError:
+def out_of_step_within(
+    name: str, sites: Sequence[str], operations: Sequence[str], ranks: Sequence[int]
+) -> OutOfStepError:
     """The error for ranks that are in calls of one name, but have reached different collectives there."""
     lines = [f"the ranks are all in {name}, but send different tensors, so none can go on."]
-    for rank, (site, operation) in enumerate(zip(sites, operations, strict=True)):
+    for rank, site, operation in zip(ranks, sites, operations, strict=True):
         lines.append(f"  rank {rank}: {name}  {site} ({operation})")
     lines.append("Every rank must use the same model here, with parameters and buffers of the same shapes.")
     return OutOfStepError("\n".join(lines))

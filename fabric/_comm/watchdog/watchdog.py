@@ -62,12 +62,18 @@ class CollectiveWatchdog:
         self.monitor: Monitor | None = parent.monitor if parent else None
         if store is not None:
             self.monitor = Monitor(store, rank, len(members), timeout, self.state)
-        self._turn = Turn()
+        self._turn, self._parent = Turn(), parent
 
     @property
     def current(self) -> Call:
         """The call under way, or else the latest one."""
         return self.log.current
+
+    @property
+    def in_charge(self) -> "CollectiveWatchdog":
+        """The watchdog whose call is under way. A subgroup may communicate within a call of the whole job."""
+        parent = self._parent
+        return parent if parent is not None and parent.log.is_in_call and not self.log.is_in_call else self
 
     def call_numbers(self) -> dict[str, int]:
         """The number of this rank's latest call in each of its groups."""
@@ -149,6 +155,9 @@ class CollectiveWatchdog:
 
     def check_wait(self, since: float, call: Call | None = None) -> None:
         """Raise if a wait that began at `since`, by `time.monotonic`, cannot end or has lasted too long."""
+        if call is None and self.in_charge is not self:
+            self.in_charge.check_wait(since)
+            return
         call, monitor, waited = call or self.current, self.monitor, time.monotonic() - since
         if monitor is not None and threading.current_thread() is not monitor.thread:  # which polls the pending checks
             monitor.raise_error()
