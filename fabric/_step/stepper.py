@@ -110,7 +110,8 @@ class Stepper:
         """The context in which the optimizer uses final gradients to change the weights."""
         self.before_changing_weights()
         gradients = self.gradients() if self.scaled else {}
-        with self.record.step.updating(), self.scaled.updating(gradients) if self.scaled else nullcontext():
+        step, in_fp32 = self.record.step, self.scaled.updating(gradients) if self.scaled else nullcontext()
+        with step.updating(), in_fp32, step.with_local_tensors():
             yield
 
     def before_changing_weights(self) -> None:

@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from fabric._core.process.log import logger
+from fabric._parallel.optimizers.known_classes import is_per_parameter
 from fabric._parallel.optimizers.step import OptimizerStep
 from fabric._parallel.optimizers.zero import ZeROStep, has_state_by_parameter
-from fabric._parallel.optimizers.zero_known_classes import is_per_parameter
 from fabric.errors import ConfigError
 from fabric.strategies.ddp import DDPStrategy
 

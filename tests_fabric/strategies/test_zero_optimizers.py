@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from fabric._parallel.optimizers.zero_known_classes import is_per_parameter
+from fabric._parallel.optimizers.known_classes import is_per_parameter
 from fabric.errors import CheckpointError, ConfigError, UsageError
 from fabric.strategies import ZeROStrategy
 from tests_fabric.helpers.comparing import assert_as_plain, fit, mlp, set_up

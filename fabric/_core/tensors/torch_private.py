@@ -139,8 +139,9 @@ def dtensor_shard_bounds(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]
 def dtensor_like(template: Any, shard: Tensor) -> Tensor:
     """A DTensor of this shard, sharded like `template`. `from_local` would move the shard to the mesh's device."""
     spec = template._spec
-    meta = spec.tensor_meta._replace(dtype=shard.dtype)
-    return type(template)(shard, type(spec)(spec.mesh, spec.placements, tensor_meta=meta), requires_grad=False)
+    if spec.tensor_meta.dtype != shard.dtype:
+        spec = type(spec)(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
+    return type(template)(shard, spec, requires_grad=False)
 
 
 def dtensor_handlers() -> dict[Any, Callable[..., Any]]:

@@ -74,6 +74,10 @@ class OptimizerStep:
         """A context in which the optimizer reads final gradients and changes parameters. No closure runs in it."""
         return nullcontext()
 
+    def with_local_tensors(self) -> AbstractContextManager[Any]:
+        """The innermost context of an update, in which the optimizer may be given plain tensors for sharded ones."""
+        return nullcontext()
+
     def clearing(self) -> AbstractContextManager[Any]:
         """A context in which the optimizer's `zero_grad` runs."""
         return nullcontext()

@@ -3,7 +3,7 @@
 torch's ZeroRedundancyOptimizer builds a second optimizer from the class and its defaults, which fails for many, and
 leaves the user's own behind. Here the user's optimizer just never sees the gradients that other ranks step, and each
 owner then broadcasts its parameters. That is right only for an optimizer that treats each parameter by itself:
-`zero_known_classes` lists those. It also needs the parameters in one order on all ranks, which `parameter_order` sees
+`known_classes` lists those. It also needs the parameters in one order on all ranks, which `parameter_order` sees
 to.
 """
 

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from fabric._core.tensors import shards
 from fabric._parallel.optimizers.step import OptimizerStep, optimizers_in, parameters_of
+from fabric._parallel.sharded import local_shards
 from fabric._parallel.sharded.full_parameters import STAND_INS
 from fabric._parallel.sharded.state_dicts import refuse_pickling_shards
 from fabric._quantization import optimizer_state
@@ -37,6 +38,7 @@ class DTensorStep(OptimizerStep):
                 "would not train the model. Build it from model.parameters() after the block."
             )
         self._is_bitsandbytes = any(map(optimizer_state.is_bitsandbytes, optimizers_in(optimizer)))
+        self._is_element_wise = local_shards.is_element_wise(type(optimizer))
         self._check_kernels()
 
     def _check_kernels(self) -> None:
@@ -84,6 +86,12 @@ class DTensorStep(OptimizerStep):
             optimizer_state.create_bfloat16_shards(self.optimizer)
         with self._mixing_tensors():
             yield
+
+    @override
+    def with_local_tensors(self) -> AbstractContextManager[Any]:
+        if self._is_element_wise and not torch.compiler.is_compiling():
+            return local_shards.on_local_shards(self.optimizer)
+        return nullcontext()
 
 
 def _is_from_dtensor(error: Exception) -> bool:

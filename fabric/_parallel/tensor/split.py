@@ -1,4 +1,4 @@
-"""Tensor parallelism from a plan: splitting layers with torch's styles, and reducing the gradients of the rest.
+"""Tensor parallelism from a plan: splitting layers, and reducing the gradients of the rest.
 
 The ranks of a tensor group get the same batch. Whatever the plan does not name is computed in full by each of them, so
 its gradients are equal without being sent.
@@ -13,11 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from typing_extensions import override
 
+from fabric._comm.communicator import Communicator
 from fabric._core.tensors import shards, torch_private
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import param_owners
 from fabric._parallel.sharded.grad_sync import DTensorGradSync
-from fabric._parallel.tensor import plan_checks
+from fabric._parallel.tensor import local_layers, plan_checks
+from fabric._parallel.tensor.group import TensorGroup
 from fabric._parallel.tensor.plan import Plan, Split, check_plan, splits_of_plan, splits_of_transformers
 from fabric.errors import ConfigError, UsageError
 
@@ -25,8 +27,8 @@ from fabric.errors import ConfigError, UsageError
 class TensorParallel:
     """The layers of one model that are still to be split. A plan that cannot work is refused before any is."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, plan: Plan | None) -> None:
-        self._mesh = mesh
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, comm: Communicator, plan: Plan | None) -> None:
+        self._mesh, self._group = mesh, TensorGroup(comm)
         if hasattr(model, "tensor_plan"):
             plan = check_plan(model.tensor_plan)
         splits = splits_of_transformers(model) if plan is None else splits_of_plan(model, plan)
@@ -45,8 +47,11 @@ class TensorParallel:
         """Split the layers in a block, which moves this rank's part of them to the device."""
         before = [(slots, parameter.requires_grad) for parameter, slots in param_owners(block).items()]
         for layer in list(block.modules()):
-            if (split := self._layers.pop(layer, None)) is not None:
-                # Every rank has the whole weight, and needs no message to take its part.
+            if (split := self._layers.pop(layer, None)) is None:
+                continue
+            if local_layers.can_split(layer, split.style, self._mesh.size()):
+                local_layers.split(layer, split.style, self._mesh, self._group)
+            else:  # every rank has the whole weight, and needs no message to take its part
                 parallelize_module(layer, self._mesh, split.style, src_data_rank=None)
         for slots, requires_grad in before:  # the styles make new parameters, and some forget which were frozen
             first, *tied = [torch_private.parameter_slots(owner)[name] for owner, name in slots]

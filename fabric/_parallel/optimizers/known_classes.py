@@ -26,14 +26,22 @@ _BY_PACKAGE = {
 
 def is_per_parameter(kind: type) -> bool:
     """Whether this is a known optimizer, or a subclass of one that adds no more than a constructor."""
-    if kind in vars(torch.optim).values():
-        return kind not in (Optimizer, torch.optim.LBFGS)
-    if kind.__name__ in _BY_PACKAGE.get(kind.__module__.partition(".")[0], ()):
-        return True
+    kind = class_that_steps(kind)
+    return _is_known(kind) and kind not in (Optimizer, torch.optim.LBFGS)
+
+
+def class_that_steps(kind: type) -> type:
+    """The class itself or, if it adds no more than a constructor to a base class, that one."""
     methods = {name for name, value in vars(kind).items() if callable(value) or isinstance(value, property)}
     if "step" in methods and _is_inherited_step(kind):
         methods.remove("step")
-    return methods <= {"__init__"} and len(kind.__bases__) == 1 and is_per_parameter(kind.__bases__[0])
+    if _is_known(kind) or not methods <= {"__init__"} or len(kind.__bases__) != 1:
+        return kind
+    return class_that_steps(kind.__bases__[0])
+
+
+def _is_known(kind: type) -> bool:
+    return kind in vars(torch.optim).values() or kind.__name__ in _BY_PACKAGE.get(kind.__module__.partition(".")[0], ())
 
 
 def _is_inherited_step(kind: type) -> bool:
