@@ -128,7 +128,7 @@ class MeshStrategy(FSDPStrategy):
         if sizes["tensor"] == 1:
             self._shard_blocks(module, fsdp_mesh)
         else:
-            layers = TensorParallel(module, mesh["tensor"], self.mesh.comm_along(["tensor"]), self._tensor_plan)
+            layers = TensorParallel(module, mesh["tensor"], self.comm, self._tensor_plan)
             if fsdp_mesh.size() > 1 or self.cpu_offload or self.param_dtype or self.reduce_dtype:
                 self._shard_blocks(module, fsdp_mesh, before_each=layers.split_layers)
             else:

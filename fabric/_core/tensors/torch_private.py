@@ -141,7 +141,8 @@ def dtensor_like(template: Any, shard: Tensor) -> Tensor:
     spec = template._spec
     if spec.tensor_meta.dtype != shard.dtype:
         spec = type(spec)(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
-    return type(template)(shard, spec, requires_grad=False)
+    kind = type(template)
+    return kind.__new__(kind, shard, spec, requires_grad=False)  # `__init__` does nothing, but slowly
 
 
 def dtensor_handlers() -> dict[Any, Callable[..., Any]]:

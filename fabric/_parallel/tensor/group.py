@@ -4,6 +4,7 @@ A tensor here is plain, and either whole and equal on all ranks, or a rank's par
 The parts are those of `torch.chunk`, as a DTensor's shards are.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
-from fabric._comm.communicator import Communicator
+from fabric._comm.group_collectives import GroupCollectives
 from fabric._core.tensors import torch_private
 
 
 class TensorGroup:
     """The differentiable collectives of one model's split layers."""
 
-    def __init__(self, comm: Communicator) -> None:
-        self.comm = comm
+    def __init__(self, collectives: GroupCollectives) -> None:
+        self.collectives = collectives
         self._last_input: tuple[Tensor, int, Tensor] | None = None
         """The latest argument of `sum_gradient`, its version then, and the result."""
 
@@ -42,7 +43,7 @@ class TensorGroup:
     def sum(self, term: Tensor) -> Tensor:
         """The sum over the ranks. Each term has the sum's own gradient, so autograd needs to see only a copy."""
         total = term.clone(memory_format=torch.contiguous_format)
-        self.comm.all_reduce_(total.detach(), "sum")
+        self.collectives.all_reduce(total.detach())
         return total
 
     def gather(self, part: Tensor, features: int) -> Tensor:
@@ -55,8 +56,12 @@ class TensorGroup:
 
     def bounds(self, features: int) -> tuple[int, int]:
         """Where this rank's part of that many features starts and stops."""
-        longest = -(-features // self.comm.size)
-        return min(self.comm.rank * longest, features), min((self.comm.rank + 1) * longest, features)
+        rank, longest = self.collectives.rank, self.longest_part(features)
+        return min(rank * longest, features), min((rank + 1) * longest, features)
+
+    def longest_part(self, features: int) -> int:
+        """How many of that many features the first rank has."""
+        return math.ceil(features / self.collectives.size)
 
 
 def _own_part(whole: Tensor, group: TensorGroup) -> Tensor:
@@ -65,10 +70,11 @@ def _own_part(whole: Tensor, group: TensorGroup) -> Tensor:
 
 
 def _all_parts(part: Tensor, features: int, group: TensorGroup) -> Tensor:
-    longest = -(-features // group.comm.size)
+    longest = group.longest_part(features)
     if part.shape[-1] < longest:
         part = F.pad(part, (0, longest - part.shape[-1]))
-    parts = group.comm.all_gather_tensor(part.contiguous())
+    parts = part.new_empty(group.collectives.size, *part.shape)
+    group.collectives.all_gather(parts, part.contiguous())
     return torch.cat([each[..., : max(features - rank * longest, 0)] for rank, each in enumerate(parts)], -1)
 
 

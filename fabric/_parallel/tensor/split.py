@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from typing_extensions import override
 
 from fabric._comm.communicator import Communicator
+from fabric._comm.group_collectives import GroupCollectives
 from fabric._core.tensors import shards, torch_private
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import param_owners
@@ -28,7 +29,7 @@ class TensorParallel:
     """The layers of one model that are still to be split. A plan that cannot work is refused before any is."""
 
     def __init__(self, model: nn.Module, mesh: DeviceMesh, comm: Communicator, plan: Plan | None) -> None:
-        self._mesh, self._group = mesh, TensorGroup(comm)
+        self._mesh, self._group = mesh, TensorGroup(GroupCollectives(comm, mesh.get_group()))
         if hasattr(model, "tensor_plan"):
             plan = check_plan(model.tensor_plan)
         splits = splits_of_transformers(model) if plan is None else splits_of_plan(model, plan)
