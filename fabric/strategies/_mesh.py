@@ -1,4 +1,4 @@
-"""Data, tensor and context parallelism in any combination, by naming their sizes."""
+"""Data, tensor, context and expert parallelism in any combination, by naming their sizes."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +19,8 @@ from fabric.strategies.fsdp import FSDPStrategy
 
 if TYPE_CHECKING:
     from fabric._parallel.context.split import ContextParallel
+    from fabric._parallel.experts.find import ExpertModules
+    from fabric._parallel.experts.split import ExpertParallel
 
 T = TypeVar("T")
 
@@ -33,7 +35,11 @@ class MeshStrategy(FSDPStrategy):
         shard: Among how many ranks, with different batches, FSDP divides each copy. By default the ranks that are left.
         tensor: Among how many ranks each layer's computation is divided.
         context: Among how many ranks `fabric.context_parallel` divides each sequence. FSDP shards over these too.
+        expert: Among how many ranks each layer's experts are divided. It adds no ranks, and must divide those of
+            `shard`, `context` and `tensor`. Left at 1, the ranks of `tensor` divide a model's experts.
         tensor_plan: Maps patterns of module names to `"colwise"`, `"rowwise"` or one of torch's `ParallelStyle`s.
+            A transformers model needs none.
+        expert_modules: The modules that hold experts: a set of classes, or of patterns of module names.
             A transformers model needs none.
         **options: Those of `FSDPStrategy`, except `device_mesh`.
 
@@ -51,7 +57,9 @@ class MeshStrategy(FSDPStrategy):
         shard: int | None = None,
         tensor: int = 1,
         context: int = 1,
+        expert: int = 1,
         tensor_plan: Plan | None = None,
+        expert_modules: "ExpertModules | type[nn.Module] | str | None" = None,
         **options: Any,
     ) -> None:
         for name in options:
@@ -60,9 +68,14 @@ class MeshStrategy(FSDPStrategy):
         if self._given_mesh is not None or self.sharding_strategy in ("HYBRID_SHARD", "NO_SHARD"):
             given = "device_mesh" if self._given_mesh is not None else f"sharding_strategy={self.sharding_strategy!r}"
             raise ConfigError(f"MeshStrategy does not take {given}. Say the same with `replicate` and `shard`.")
-        given_sizes = {"replicate": replicate, "context": context, "tensor": tensor}
+        given_sizes = {"replicate": replicate, "context": context, "tensor": tensor, "expert": expert}
         self._sizes = mesh_sizes.check_sizes(given_sizes if shard is None else given_sizes | {"shard": shard})
         self._tensor_plan = None if tensor_plan is None else check_plan(tensor_plan)
+        self._expert_modules = None
+        if expert_modules is not None:
+            from fabric._parallel.experts.find import check_expert_modules
+
+            self._expert_modules = check_expert_modules(expert_modules)
         self.name = mesh_sizes.show_sizes(self._sizes)
 
     @property
@@ -106,6 +119,28 @@ class MeshStrategy(FSDPStrategy):
 
         return ContextParallel(self.mesh, self.rank_random.generators)
 
+    @property
+    def _expert_axis(self) -> str:
+        """The axis whose size says among how many ranks a model's experts are divided."""
+        return "expert" if "expert" in self._sizes else "tensor"
+
+    @cached_property
+    def _experts(self) -> "ExpertParallel":
+        from fabric._parallel.experts.split import ExpertParallel
+
+        return ExpertParallel(self.mesh, self.sizes[self._expert_axis], self.rank_random.generators)
+
+    def _find_experts(self, module: nn.Module) -> dict[nn.Module, str]:
+        """The modules whose experts are to be divided, with their names."""
+        axis, given = self._expert_axis, getattr(module, "expert_modules", self._expert_modules)
+        if axis == "tensor":
+            stays_whole = self.sizes["tensor"] == 1 or getattr(module, "tensor_plan", self._tensor_plan) == {}
+            if stays_whole or (given is None and not any(getattr(part, "ep_plan", None) for part in module.modules())):
+                return {}
+        from fabric._parallel.experts.find import experts_to_split
+
+        return experts_to_split(module, given, axis, self.sizes[axis])
+
     @override
     def context_parallel(self, data: T, dim: int) -> AbstractContextManager[T]:
         if self._context is None:
@@ -124,15 +159,26 @@ class MeshStrategy(FSDPStrategy):
     def parallelize(self, module: nn.Module) -> nn.Module:
         sizes, mesh = self.sizes, self._parameter_mesh
         fsdp_mesh = mesh["replicate", "shard"] if sizes["replicate"] > 1 else mesh["shard"]
+        experts = self._find_experts(module)
+        layers = None
+        if sizes["tensor"] > 1:
+            layers = TensorParallel(module, mesh["tensor"], self.comm, self._tensor_plan, experts)
+        for block, name in experts.items():
+            self._experts.replace_forward(block, name)
         self._checkpoint_activations(module)
-        if sizes["tensor"] == 1:
-            self._shard_blocks(module, fsdp_mesh)
+
+        def split(block: nn.Module) -> None:
+            if block in experts:
+                self._experts.split_parameters(block)
+            elif layers is not None:
+                layers.split_layers(block)
+
+        has_fsdp_options = self.cpu_offload or self.param_dtype or self.reduce_dtype
+        if layers is None or experts or fsdp_mesh.size() > 1 or has_fsdp_options:
+            self._shard_blocks(module, fsdp_mesh, split, {block: self._experts.fsdp_mesh for block in experts})
         else:
-            layers = TensorParallel(module, mesh["tensor"], self.comm, self._tensor_plan)
-            if fsdp_mesh.size() > 1 or self.cpu_offload or self.param_dtype or self.reduce_dtype:
-                self._shard_blocks(module, fsdp_mesh, before_each=layers.split_layers)
-            else:
-                layers.split_layers(module)
+            split(module)
+        if layers is not None:
             layers.watch_first_forward(module)
         if self._context is not None:
             self._context.add_hooks(module)

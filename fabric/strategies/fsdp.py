@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from fabric._parallel.grad_sync import GradSync
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._parallel.sharded import wrap_policy
 from fabric._parallel.sharded.grad_sync import DTensorGradSync
+from fabric._parallel.sharded.shard_dimension import shard_dimension
 from fabric._precision.weight_dtypes import HALF_DTYPES
 from fabric._quantization.setup import split_for_fsdp
 from fabric.errors import ConfigError
@@ -169,18 +170,28 @@ class FSDPStrategy(Strategy):
         wrap_policy.apply_activation_checkpointing(module, self._checkpoint_policy, recompute)
 
     def _shard_blocks(
-        self, module: nn.Module, mesh: DeviceMesh, before_each: Callable[[nn.Module], None] | None = None
+        self,
+        module: nn.Module,
+        mesh: DeviceMesh,
+        before_each: Callable[[nn.Module], None] | None = None,
+        own_meshes: Mapping[nn.Module, DeviceMesh] | None = None,
     ) -> None:
-        """Apply `fully_shard` to each block, and then to what is left of the module."""
+        """Apply `fully_shard` to each block, and then to what is left of the module.
+
+        The modules in `own_meshes` are blocks whatever the policy says, and have no others inside them.
+        """
+        own_meshes = own_meshes or {}
+        taken = {inner for block in own_meshes for inner in block.modules()}
+        blocks = [block for block in wrap_policy.blocks_to_shard(module, self._wrap_policy) if block not in taken]
         split_for_fsdp(module, self.root_device)
-        options: dict[str, Any] = {"mesh": mesh}
+        options: dict[str, Any] = {}
         if self.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.accelerator.pins_memory)
         if self.sharding_strategy in ("SHARD_GRAD_OP", "NO_SHARD"):
             options["reshard_after_forward"] = False
         replicated: set[nn.Parameter] = set()
         done: set[nn.Parameter] = set()
-        for block in (*wrap_policy.blocks_to_shard(module, self._wrap_policy), module):
+        for block in (*own_meshes, *blocks, module):
             if before_each is not None:
                 before_each(block)
             own = [parameter for parameter in block.parameters() if parameter not in done]
@@ -189,6 +200,8 @@ class FSDPStrategy(Strategy):
                 if not parameter.is_meta and not is_sharded(parameter):
                     parameter.data = parameter.data.to(self.root_device)
             options["mp_policy"] = self._dtype_policy(block, set(own) - replicated)
+            options["mesh"] = own_meshes.get(block, mesh)
+            options["shard_placement_fn"] = partial(shard_dimension, ranks=options["mesh"].shape[-1])
             # This also moves the block, so that the device never holds the whole model.
             fully_shard(block, ignored_params=replicated, **options)
             done.update(block.parameters())

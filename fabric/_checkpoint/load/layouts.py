@@ -41,13 +41,17 @@ class SavedLayouts:
         return torch.device(kind, int(index)) if exists else rank_device
 
     def differs_from(self, path: tree.Path, parameter: Any) -> bool:
-        """Whether the saving job had this parameter's mesh, but did not shard the tensor at `path` like it."""
+        """Whether the saving job had this parameter's mesh, but did not shard the tensor at `path` over its axes.
+
+        The dimensions do not count, since FSDP chooses them by the number of ranks.
+        """
         if not shards.is_sharded(parameter):
             return False
         axes = records.mesh_axes(parameter.device_mesh)
         record = self._records.get(repr(path), {})
-        layout = record.get("mesh_axes"), record.get("shard_dims")
-        return tuple(axes) in self._saved_meshes and layout != (axes, shards.shard_dims(parameter))
+        saved = record.get("mesh_axes"), [dim is None for dim in record.get("shard_dims", ())]
+        live = axes, [dim is None for dim in shards.shard_dims(parameter)]
+        return tuple(axes) in self._saved_meshes and saved != live
 
     def template(self, path: tree.Path, shape: torch.Size, parameter: Tensor | None = None) -> Tensor | None:
         """A meta DTensor that is sharded as the tensor at `path` was. None if it was not, or this job has no mesh.

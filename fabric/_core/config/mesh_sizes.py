@@ -7,14 +7,23 @@ from typing import Any
 
 from fabric.errors import ConfigError
 
-AXES = ("replicate", "shard", "context", "tensor")
-"""From the outermost to the innermost, along which ranks are neighbours."""
+_RANK_AXES = ("replicate", "shard", "context", "tensor")
+"""From the outermost to the innermost, along which ranks are neighbours. Their sizes multiply to that of the job."""
+AXES = (*_RANK_AXES, "expert")
+"""`expert` adds no ranks. It divides those of shard, context and tensor in another way."""
 REST = -1
-_NOT_SUPPORTED = {"pipeline": "Pipeline", "pp": "Pipeline", "expert": "Expert", "ep": "Expert"}
-_OTHER_NAMES = {"dp": "replicate", "data": "replicate", "fsdp": "shard", "cp": "context", "tp": "tensor"}
+_NOT_SUPPORTED = {"pipeline": "Pipeline", "pp": "Pipeline"}
+_OTHER_NAMES = {
+    "dp": "replicate",
+    "data": "replicate",
+    "fsdp": "shard",
+    "cp": "context",
+    "tp": "tensor",
+    "ep": "expert",
+}
 
 Sizes = dict[str, int]
-"""A size for each of `AXES`, of which one may be `REST`."""
+"""A size for each of `AXES`, of which one may be `REST`. `expert` is left out if it is 1, and is never `REST`."""
 
 
 def check_sizes(given: Mapping[str, Any]) -> Sizes:
@@ -23,11 +32,13 @@ def check_sizes(given: Mapping[str, Any]) -> Sizes:
         check_axis_name(name)
         if isinstance(size, bool) or not hasattr(size, "__index__") or (size < 1 and size != REST):
             raise ConfigError(f"{name}={size!r} is not valid. Give a whole number of 1 or more, or -1 for the rest.")
+    if given.get("expert") == REST:
+        raise ConfigError("expert=-1 is not valid, since `expert` takes no ranks of its own. Give its size.")
     rest = [name for name, size in given.items() if size == REST]
     if len(rest) > 1:
         raise ConfigError(f"{' and '.join(rest)} are each -1, but only one size can take the ranks that are left.")
-    defaults = dict.fromkeys(AXES, 1) | {"shard": 1 if rest else REST}
-    return defaults | {name: int(size) for name, size in given.items()}
+    defaults = dict.fromkeys(_RANK_AXES, 1) | {"shard": 1 if rest else REST}
+    return defaults | {name: int(size) for name, size in given.items() if (name, size) != ("expert", 1)}
 
 
 def check_axis_name(name: str) -> None:
@@ -73,6 +84,19 @@ def show_sizes(sizes: Sizes) -> str:
 
 def fit_sizes(sizes: Sizes, world_size: int) -> Sizes:
     """The sizes for a job, with a number in place of `REST`."""
+    fitted = _fit_to_ranks({name: sizes[name] for name in _RANK_AXES}, world_size)
+    if "expert" not in sizes:
+        return fitted
+    ranks = world_size // fitted["replicate"]
+    if ranks % sizes["expert"]:
+        raise ConfigError(
+            f"expert={sizes['expert']} does not divide the {ranks} rank(s) of shard, context and tensor, and adds none "
+            "of its own. Change `devices`, or give it a size that does, as in 'shard=8,expert=4'."
+        )
+    return fitted | {"expert": sizes["expert"]}
+
+
+def _fit_to_ranks(sizes: Sizes, world_size: int) -> Sizes:
     taken = math.prod(size for size in sizes.values() if size != REST)
     fitted = {name: world_size // taken if size == REST else size for name, size in sizes.items()}
     if math.prod(fitted.values()) == world_size:
@@ -81,7 +105,7 @@ def fit_sizes(sizes: Sizes, world_size: int) -> Sizes:
     def distance(other: Sizes) -> float:
         return sum(abs(math.log(other[name] / size)) for name, size in sizes.items() if size != REST)
 
-    nearest = sorted(_all_sizes(AXES, world_size), key=distance)[:3]
+    nearest = sorted(_all_sizes(_RANK_AXES, world_size), key=distance)[:3]
     given = ",".join(f"{name}={size}" for name, size in sizes.items() if size not in (1, REST)) or "shard=1"
     problem = "does not divide" if REST in sizes.values() else "is not"
     raise ConfigError(

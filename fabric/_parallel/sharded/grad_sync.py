@@ -74,6 +74,8 @@ class DTensorGradSync(AllReduceGradSync):
             if is_managed or not placement.is_replicate():
                 ranks = dist.get_process_group_ranks(parameter.device_mesh.get_group(dim))
                 spanned *= len(set(map(self._mesh.loss_index_of, ranks)))
+        if is_managed:  # the axes of a mesh of experts may cut across the groups that share a loss
+            spanned = len(set(map(self._mesh.loss_index_of, parameter.device_mesh.mesh.flatten().tolist())))
         if spanned == 1:
             return
         if spanned != size:

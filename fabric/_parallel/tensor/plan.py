@@ -51,7 +51,7 @@ def splits_of_plan(model: nn.Module, plan: Plan) -> dict[nn.Module, Split]:
     """The modules that a user's plan splits."""
     splits: dict[nn.Module, Split] = {}
     for pattern, style in plan.items():
-        matches = list(_matches(model.named_modules(), pattern))
+        matches = list(matching(model.named_modules(), pattern))
         if not matches:
             layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
             raise ConfigError(
@@ -62,15 +62,15 @@ def splits_of_plan(model: nn.Module, plan: Plan) -> dict[nn.Module, Split]:
     return splits
 
 
-def splits_of_transformers(model: nn.Module) -> dict[nn.Module, Split]:
-    """The modules that the transformers models in this one split by their own plans."""
+def splits_of_transformers(model: nn.Module, has_experts: bool = False) -> dict[nn.Module, Split]:
+    """The modules that the transformers models in this one split by their own plans, besides any experts."""
     splits = {}
     for prefix, inner in model.named_modules():
         if not is_transformers_model(inner):
             continue
         for pattern, style in (getattr(inner, "tp_plan", None) or {}).items():
-            matches = list(_matches(inner.named_modules(), pattern))
-            names_parameters = not matches and any(_matches(inner.named_parameters(), pattern))
+            matches = list(matching(inner.named_modules(), pattern))
+            names_parameters = not matches and any(matching(inner.named_parameters(), pattern))
             if names_parameters or (matches and style not in _STYLE_NAMES):
                 raise ConfigError(
                     f"{type(inner).__name__}'s own plan splits {pattern!r} as {style!r}, which is not supported. "
@@ -79,7 +79,8 @@ def splits_of_transformers(model: nn.Module) -> dict[nn.Module, Split]:
             for name, module in matches:
                 splits[module] = Split(f"{prefix}.{name}".lstrip("."), _torch_style(style, module))
     splits = _without_special_embeddings(model, splits)
-    if not any(_is_rowwise_linear(module, split) for module, split in splits.items()):  # it may name just the head
+    # A plan may name just the head.
+    if not has_experts and not any(_is_rowwise_linear(module, split) for module, split in splits.items()):
         raise ConfigError(
             f"This {type(model).__name__} has no plan for tensor parallelism. Name the layers to split, as in "
             f"{_EXAMPLE}. To leave this model whole, set `model.tensor_plan = {{}}`."
@@ -102,7 +103,7 @@ def _without_special_embeddings(model: nn.Module, splits: dict[nn.Module, Split]
     return kept
 
 
-def _matches(named: Iterator[tuple[str, Any]], pattern: str) -> Iterator[tuple[str, Any]]:
+def matching(named: Iterator[tuple[str, Any]], pattern: str) -> Iterator[tuple[str, Any]]:
     """What a pattern matches, without anything that lies inside another match. peft's prefix may be left out."""
     outer = None
     for name, value in named:

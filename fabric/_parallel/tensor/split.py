@@ -4,7 +4,7 @@ The ranks of a tensor group get the same batch. Whatever the plan does not name 
 its gradients are equal without being sent.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -28,11 +28,13 @@ from fabric.errors import ConfigError, UsageError
 class TensorParallel:
     """The layers of one model that are still to be split. A plan that cannot work is refused before any is."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, comm: Communicator, plan: Plan | None) -> None:
+    def __init__(
+        self, model: nn.Module, mesh: DeviceMesh, comm: Communicator, plan: Plan | None, experts: Collection[nn.Module]
+    ) -> None:
         self._mesh, self._group = mesh, TensorGroup(GroupCollectives(comm, mesh.get_group()))
         if hasattr(model, "tensor_plan"):
             plan = check_plan(model.tensor_plan)
-        splits = splits_of_transformers(model) if plan is None else splits_of_plan(model, plan)
+        splits = splits_of_transformers(model, bool(experts)) if plan is None else splits_of_plan(model, plan)
         self._layers = {layer: split for module, outer in splits.items() for layer, split in _layers_in(module, outer)}
         for layer, split in self._layers.items():
             plan_checks.check_layer(layer, split, mesh.size())
@@ -121,7 +123,7 @@ class TensorParallelGradSync(DTensorGradSync):
 
 
 def _is_split(parameter: Any) -> bool:
-    return shards.is_sharded(parameter) and "tensor" in parameter.device_mesh.mesh_dim_names
+    return shards.is_sharded(parameter) and not {"tensor", "expert"}.isdisjoint(parameter.device_mesh.mesh_dim_names)
 
 
 def _differ(sums_and_norms: list[tuple[float, float]]) -> bool:
