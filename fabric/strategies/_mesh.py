@@ -175,7 +175,8 @@ class MeshStrategy(FSDPStrategy):
 
         has_fsdp_options = self.cpu_offload or self.param_dtype or self.reduce_dtype
         if layers is None or experts or fsdp_mesh.size() > 1 or has_fsdp_options:
-            self._shard_blocks(module, fsdp_mesh, split, {block: self._experts.fsdp_mesh for block in experts})
+            own_meshes = dict.fromkeys(experts, self._experts.fsdp_mesh) if experts else None
+            self._shard_blocks(module, fsdp_mesh, split, own_meshes)
         else:
             split(module)
         if layers is not None:

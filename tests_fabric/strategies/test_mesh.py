@@ -149,7 +149,7 @@ def test_text_means_the_same_as_arguments(text, arguments, sizes):
         ("replicate=2,expert=2", "expert=2 does not divide the 3 rank"),
         ("expert=-1", "takes no ranks of its own"),
         ("ep=2", "Did you mean 'expert'"),
-        (lambda: MeshStrategy(expert_modules={3}), "expert_modules={3} is not valid"),
+        (lambda: MeshStrategy(expert_modules=3), "expert_modules=3 is not valid"),
         (lambda: MeshStrategy(tensor=2.0), "tensor=2.0 is not valid"),
         (lambda: MeshStrategy(sharding_strategy="HYBRID_SHARD"), "`replicate` and `shard`"),
         (lambda: MeshStrategy(tensor_plan={"up": "columns"}), "style 'columns' for 'up'"),

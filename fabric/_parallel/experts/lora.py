@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._comm.communicator import Communicator
+from fabric._comm.group_collectives import GroupCollectives
 from fabric._core.tensors.torch_private import child_slots
 from fabric._parallel.experts.exchange import all_to_all
 from fabric.errors import ConfigError
@@ -45,7 +45,7 @@ def check_adapters(module: nn.Module, name: str, size: int) -> None:
             )
 
 
-def add_updates(wrapper: Any, comm: Communicator, replace: Any) -> None:
+def add_updates(wrapper: Any, group: GroupCollectives, replace: Any) -> None:
     """Add the active adapters to the weight of this rank's experts, while the modules hold local tensors.
 
     `replace(module, name, tensor)` puts a tensor in the place of a parameter until the forward ends.
@@ -54,15 +54,15 @@ def add_updates(wrapper: Any, comm: Communicator, replace: Any) -> None:
         return
     for adapter in (adapter for adapter in wrapper.active_adapters if adapter in wrapper.lora_A):
         layer = wrapper.lora_B[adapter]
-        replace(layer, "weight", _own_columns(layer.weight, wrapper.num_experts, comm))
+        replace(layer, "weight", _own_columns(layer.weight, wrapper.num_experts, group))
         left, right, scaling = wrapper.get_delta_factors(adapter)
         with torch.autocast(left.device.type, enabled=False):  # which would round the weight before the sum
             weight = torch.baddbmm(wrapper.get_param(), left, right, alpha=scaling)
         replace(wrapper.get_base_layer(), wrapper.parameter_name, weight)
 
 
-def _own_columns(rows: Tensor, own_experts: int, comm: Communicator) -> Tensor:
+def _own_columns(rows: Tensor, own_experts: int, group: GroupCollectives) -> Tensor:
     """From this rank's rows of `B`, all rows of its experts' columns."""
-    by_owner = rows.unflatten(1, (-1, comm.size, own_experts)).movedim(2, 0)
-    sizes = [len(rows)] * comm.size
-    return all_to_all(by_owner.flatten(2).flatten(0, 1), sizes, sizes, comm)
+    by_owner = rows.unflatten(1, (-1, group.size, own_experts)).movedim(2, 0)
+    sizes = [len(rows)] * group.size
+    return all_to_all(by_owner.flatten(2).flatten(0, 1), sizes, sizes, group)

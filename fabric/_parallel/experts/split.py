@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
+from fabric._comm.group_collectives import GroupCollectives
 from fabric._core.tensors.shards import is_sharded
 from fabric._core.tensors.torch_private import parameter_slots
 from fabric._parallel.experts import lora
@@ -37,9 +38,10 @@ class ExpertParallel:
         device_mesh = layout.device_mesh()
         self.fsdp_mesh = device_mesh["replicate", "expert_shard"] if replicas > 1 else device_mesh["expert_shard"]
         """The ranks that have the same experts."""
-        self._device_mesh, self._comm = device_mesh["expert"], layout.comm_along(["expert"])
-        self._tensor_comm, self._batch_comm = mesh.comm_along(["tensor"]), mesh.batch_comm
-        self._generators = generators
+        self._device_mesh = device_mesh["expert"]
+        self._group = GroupCollectives(mesh.comm, device_mesh.get_group("expert"))
+        self._tensor_group = GroupCollectives(mesh.comm, mesh.device_mesh().get_group("tensor"))
+        self._batch_comm, self._generators = mesh.batch_comm, generators
         # The ranks that have an expert get the gradients of all losses between them, but FSDP divides the sum by their
         # own number. Its `set_gradient_divide_factor` has no effect on a group of one rank.
         self._gradient_factor = self.fsdp_mesh.size() / mesh.loss_count
@@ -56,7 +58,7 @@ class ExpertParallel:
     def split_parameters(self, module: nn.Module) -> None:
         """Keep this rank's experts, which moves them to the device. Every rank has all, and needs no message."""
         for parameter, slots in param_owners(module).items():
-            own = parameter.detach().chunk(self._comm.size)[self._comm.rank]
+            own = parameter.detach().chunk(self._group.size)[self._group.rank]
             own = own.clone(memory_format=torch.contiguous_format)
             shard = nn.Parameter(DTensor.from_local(own, self._device_mesh, [Shard(0)]), parameter.requires_grad)
             for owner, name in slots:
@@ -79,9 +81,9 @@ class ExpertParallel:
         if not _is_split(experts):
             return forward(*args, **kwargs)
         arguments = _three_tensors(name, signature.bind(*args, **kwargs))
-        tokens, indices, weights = (own_rows(argument, self._tensor_comm) for argument in arguments)
+        tokens, indices, weights = (own_rows(argument, self._tensor_group) for argument in arguments)
 
-        routes = Routes(indices, experts.num_experts, self._comm)
+        routes = Routes(indices, experts.num_experts, self._group)
         rows, chosen = routes.send(tokens), routes.experts
         if not len(rows):  # the backward pass must still reach this rank's exchanges and its reduction
             rows, chosen = rows.sum(0, keepdim=True), chosen.new_zeros(1)
@@ -90,7 +92,7 @@ class ExpertParallel:
         results = routes.bring_back(results[: len(routes.experts)])
 
         mixed = (results * weights[..., None]).sum(1).to(results.dtype)
-        return all_rows(mixed, len(arguments[0]), self._tensor_comm)
+        return all_rows(mixed, len(arguments[0]), self._tensor_group)
 
     @contextmanager
     def _as_own_experts(self, module: nn.Module) -> Iterator[None]:
@@ -109,9 +111,9 @@ class ExpertParallel:
             wrappers = list(lora.wrappers(module))
             for layer in (*wrappers, lora.without_adapters(module)):
                 stack.callback(setattr, layer, "num_experts", layer.num_experts)
-                layer.num_experts //= self._comm.size
+                layer.num_experts //= self._group.size
             for wrapper in wrappers:
-                lora.add_updates(wrapper, self._comm, replace)
+                lora.add_updates(wrapper, self._group, replace)
             if self._batch_comm.size > 1:  # these ranks keep one random state, and here draw for different rows
                 stack.callback(self._generators.join, self._generators.fork(self._batch_comm.rank))
             yield

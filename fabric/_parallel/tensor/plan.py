@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from fabric._core.config.optional import is_transformers_model
 from fabric._parallel.placement import param_owners
+from fabric._parallel.tensor.latent_attention import SharedRotaryKey
 from fabric.errors import ConfigError
 
 Plan = Mapping[str, Any]
@@ -22,6 +23,7 @@ _COLWISE = {"colwise": False, "colwise_gather_output": True, "colwise_rep": True
 _ROWWISE = {"rowwise": False, "rowwise_split_input": True, "rowwise_rep": True, "embedding_rowwise": True}
 _PER_HEAD = "replicated_with_grad_allreduce"
 _STYLE_NAMES = (*_COLWISE, *_ROWWISE, _PER_HEAD)
+_LATENT_ATTENTION = "mla_kv_a_proj"
 _PEFT_PREFIX = "base_model.model."
 _EXAMPLE = "MeshStrategy(tensor_plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'})"
 
@@ -71,13 +73,15 @@ def splits_of_transformers(model: nn.Module, has_experts: bool = False) -> dict[
         for pattern, style in (getattr(inner, "tp_plan", None) or {}).items():
             matches = list(matching(inner.named_modules(), pattern))
             names_parameters = not matches and any(matching(inner.named_parameters(), pattern))
-            if names_parameters or (matches and style not in _STYLE_NAMES):
+            if names_parameters or (matches and style not in (*_STYLE_NAMES, _LATENT_ATTENTION)):
                 raise ConfigError(
                     f"{type(inner).__name__}'s own plan splits {pattern!r} as {style!r}, which is not supported. "
                     f"Give a plan for its other layers, as in {_EXAMPLE}."
                 )
             for name, module in matches:
-                splits[module] = Split(f"{prefix}.{name}".lstrip("."), _torch_style(style, module))
+                parent = inner.get_submodule(name.rpartition(".")[0])
+                torch_style = SharedRotaryKey(parent) if style == _LATENT_ATTENTION else _torch_style(style, module)
+                splits[module] = Split(f"{prefix}.{name}".lstrip("."), torch_style)
     splits = _without_special_embeddings(model, splits)
     # A plan may name just the head.
     if not has_experts and not any(_is_rowwise_linear(module, split) for module, split in splits.items()):

@@ -21,6 +21,7 @@ from fabric._parallel.placement import param_owners
 from fabric._parallel.sharded.grad_sync import DTensorGradSync
 from fabric._parallel.tensor import local_layers, plan_checks
 from fabric._parallel.tensor.group import TensorGroup
+from fabric._parallel.tensor.latent_attention import SharedRotaryKey
 from fabric._parallel.tensor.plan import Plan, Split, check_plan, splits_of_plan, splits_of_transformers
 from fabric.errors import ConfigError, UsageError
 
@@ -72,7 +73,9 @@ class TensorParallel:
 def _layers_in(module: Any, split: Split) -> Iterator[tuple[nn.Module, Split]]:
     """The module itself or, if peft has wrapped it, the layers in it that hold the dimension that is split."""
     children = torch_private.child_slots(module)
-    if "modules_to_save" in children:
+    if isinstance(split.style, SharedRotaryKey):  # which acts on the output, that of any adapter included
+        layers = [module]
+    elif "modules_to_save" in children:
         layers = [module.original_module, *module.modules_to_save.values()]
     elif "base_layer" not in children:
         layers = [module]
