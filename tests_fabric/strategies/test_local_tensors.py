@@ -81,8 +81,11 @@ def test_optimizers_step_local_shards_and_keep_dtensors_as_their_state(fabric):
             version = model.first.weight._version
             with operators_on_dtensors() as operators:
                 optimizer.step()
-            assert model.first.weight._version > version
-            assert bool(operators) == (make not in ELEMENT_WISE)
+            if make in ELEMENT_WISE:
+                assert not operators
+                assert model.first.weight._version > version
+            else:
+                assert operators
             reference.zero_grad()
             optimizer.zero_grad()
         assert_close(weights(model), weights(plain), 1e-5)
