@@ -438,6 +438,7 @@ def check_fsdp_units(mesh):
     assert getattr(unit[0], torch_private.FSDP_MANAGED_FLAG) is True
     records = torch_private.fsdp_parameters(unit)
     assert records[0].sharded_param is unit[0].weight and not torch_private.fsdp_parameters(root)
+    assert torch_private.fsdp_has_default_collectives(unit) and not torch_private.fsdp_has_default_collectives(root)
     assert torch_private.fsdp_gathered(records[0]) is None and not torch_private.fsdp_is_gathered(unit)
     torch_private.fsdp_find_units_now(root)
     unit(torch.ones(4))  # this would have made the unit a root, and the next line an error

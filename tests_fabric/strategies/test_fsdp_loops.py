@@ -14,6 +14,7 @@ from fabric.strategies import FSDPStrategy
 from tests_fabric.helpers.comparing import Plain, assert_as_plain, batches, fit, mlp, mse, set_up
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.harness import (
+    GLOO,
     JOBS,
     Job,
     assert_same,
@@ -186,8 +187,8 @@ def _between_forward_and_backward(fabric):
 
 def test_the_model_holds_its_shards_after_a_forward_and_gathers_no_more_for_that():
     gathers = {
-        sharding: Job(partial(FSDPStrategy, sharding_strategy=sharding), 2).run(_between_forward_and_backward)[0]
-        for sharding in ("FULL_SHARD", "SHARD_GRAD_OP")
+        name: Job(partial(FSDPStrategy, sharding_strategy=name), 2, env=GLOO).run(_between_forward_and_backward)[0]
+        for name in ("FULL_SHARD", "SHARD_GRAD_OP")
     }
     assert gathers == {"FULL_SHARD": 3, "SHARD_GRAD_OP": 0}  # the three blocks, and not the root
 

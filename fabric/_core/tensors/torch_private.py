@@ -429,6 +429,13 @@ def fsdp_parameters(unit: Any) -> list[Any]:
     return [] if group is None else group.fsdp_params
 
 
+def fsdp_has_default_collectives(unit: Any) -> bool:
+    """Whether the unit has parameters, and has been given no all-gather or reduce-scatter of its own."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    collectives = () if group is None else (group._all_gather_comm, group._reduce_scatter_comm)
+    return [type(one).__name__ for one in collectives] == ["DefaultAllGather", "DefaultReduceScatter"]
+
+
 def fsdp_gathered(record: Any) -> Tensor | None:
     """The parameter that stands in for a shard while its unit runs, or None before the unit's first forward."""
     return getattr(record, "_unsharded_param", None)

@@ -9,11 +9,11 @@ from collections import Counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from fabric._comm.communicator import Communicator
+from fabric._comm.group_collectives import GroupCollectives
 from fabric._core.tensors import shards
 from fabric.errors import UsageError
 
@@ -21,17 +21,17 @@ _HEADS, _SEQUENCE = 1, 2
 _ATEN_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 # An operator's arguments cannot be objects, so it finds its process group by name.
-_groups: dict[str, Any] = {}
+_groups: dict[str, GroupCollectives] = {}
 _exchanges: Counter[str] = Counter()
 
 
 class SplitAttention:
     """`scaled_dot_product_attention` for the ranks of one context group."""
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: Communicator, job: Communicator) -> None:
         assert comm.process_group is not None
         self._name, self._rank, self._ranks = comm.process_group.group_name, comm.rank, comm.size
-        _groups[self._name] = comm.process_group
+        _groups[self._name] = GroupCollectives(job, comm.process_group)
         self.part_length = 0
         """How many positions a rank has of the sequences that are now split."""
 
@@ -103,7 +103,7 @@ def _all_to_all(tensor: Tensor, scatter_dim: int, gather_dim: int, ranks: int, g
     _exchanges[group] += 1
     sent = tensor.unflatten(scatter_dim, (ranks, -1)).movedim(scatter_dim, 0).contiguous()
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=_groups[group])
+    _groups[group].all_to_all(received, sent)
     del sent
     return received.movedim(0, gather_dim).flatten(gather_dim, gather_dim + 1).contiguous()
 

@@ -58,7 +58,7 @@ class ContextParallel(TorchFunctionMode):
         super().__init__()
         self._comm, self._job_comm, self._generators = mesh.comm_along(["context"]), mesh.comm, generators
         self._loss_index = mesh.loss_index_of(mesh.comm.rank)
-        self._attention = SplitAttention(self._comm)
+        self._attention = SplitAttention(self._comm, mesh.comm)
         self.is_open = False
         self._exchanges_before_block = 0
         self._exchanges_before_forward: list[int] = []

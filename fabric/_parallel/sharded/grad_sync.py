@@ -25,6 +25,7 @@ from fabric._core.tensors import graphs, torch_private
 from fabric._core.tensors.shards import is_sharded
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.mesh import Mesh
+from fabric._parallel.sharded import fsdp_traffic
 from fabric._parallel.sharded.fsdp_units import FSDPUnits
 from fabric._parallel.sharded.full_parameters import FullParameters
 from fabric._parallel.sharded.refusals import FULL_PARAMETERS, DataAssignments, OwnHook, refuse_second_order
@@ -56,6 +57,8 @@ class DTensorGradSync(AllReduceGradSync):
         """The ranks over which the gradient of a plain tensor is averaged."""
         self._has_shards = any(map(is_sharded, self.parameters))
         self._fsdp = FSDPUnits(module, mesh.comm, self._check_backward)
+        if mesh.comm.uses_shared_memory:
+            fsdp_traffic.use_shared_memory((unit.module for unit in self._fsdp.units), mesh.comm)
         self._accumulation = UnshardedAccumulation(self._fsdp.records.values()) if accumulate_unsharded else None
         self._full = FullParameters(module, mesh)
         self._data_assignments = DataAssignments(module)
