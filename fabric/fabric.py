@@ -41,7 +41,7 @@ from fabric._step.optimizer import stepper_of
 from fabric._step.setup import Setup
 from fabric._step.stepper import Stepper
 from fabric.accelerators import Accelerator
-from fabric.errors import ConfigError
+from fabric.errors import ConfigError, UsageError
 from fabric.plugins.precision.precision import Precision
 from fabric.strategies.strategy import COPY_FABRICS, Strategy
 from fabric.wrappers import is_wrapped
@@ -264,7 +264,14 @@ class Fabric:
 
     def _run(self, function: Callable[..., T] | None, /, *args: Any, **kwargs: Any) -> T | None:
         self._share_log_folders()
-        return None if function is None else function(self, *args, **kwargs)
+        try:
+            return None if function is None else function(self, *args, **kwargs)
+        except Exception as error:
+            from fabric._core.tensors.shard_errors import advice_for
+
+            if advice := advice_for(error):
+                raise UsageError(f"{advice}\ntorch's error was: {error}") from error
+            raise
 
     def _share_log_folders(self) -> None:
         # A spawned loader worker has not started. With roles, the other ranks' Fabrics may have no loggers.

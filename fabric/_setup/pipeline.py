@@ -86,6 +86,8 @@ def setup_module(
 
         grad_sync = strategy.grad_sync(module)
         grad_sync.needs_init = needs_init
+        if strategy.shards_model:
+            _sharded_stages().allow_part_calls(strategy, grad_sync)
         if has_hidden_parts:
             grad_sync.fix_submodules()
         replaced = _replaced_parameters(before, module)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fabric._core.process import seeds
+from fabric._parallel.grad_sync import GradSync
 from fabric.strategies import Strategy
 
 
@@ -31,10 +32,21 @@ def sync_random_state(strategy: Strategy) -> None:
 
 
 def prepare_shards(strategy: Strategy, module: nn.Module) -> None:
-    """Make `load_state_dict`, `nn.init` and dropout do to a sharded model what they do to a plain one."""
+    """Make `load_state_dict`, `nn.init`, an EMA and the like treat a sharded model as a plain one, or raise."""
     from fabric._parallel.randomness import cpu_shards, sharded_dropout
-    from fabric._parallel.sharded import state_dicts
+    from fabric._parallel.sharded import mixed_lists, resize_guard, row_writes, state_dicts
 
     state_dicts.accept_full_tensors(module)
+    resize_guard.refuse_resizing(module)
     cpu_shards.serve(module)
+    mixed_lists.serve(module)
+    row_writes.serve(module)
     sharded_dropout.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
+
+
+def allow_part_calls(strategy: Strategy, grad_sync: GradSync) -> None:
+    """Have a submodule gather its weights when the loop calls it by itself."""
+    from fabric._parallel.sharded.grad_sync import DTensorGradSync
+
+    if isinstance(grad_sync, DTensorGradSync):
+        grad_sync.allow_part_calls(strategy.precision)

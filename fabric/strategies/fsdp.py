@@ -184,6 +184,7 @@ class FSDPStrategy(Strategy):
         taken = {inner for block in own_meshes for inner in block.modules()}
         blocks = [block for block in wrap_policy.blocks_to_shard(module, self._wrap_policy) if block not in taken]
         split_for_fsdp(module, self.root_device)
+        wrap_policy.make_contiguous(module)
         options: dict[str, Any] = {}
         if self.cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.accelerator.pins_memory)

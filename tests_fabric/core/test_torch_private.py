@@ -1,6 +1,7 @@
 """Each private name of torch that fabric uses still does its job. Run this file first on a new torch."""
 
 import ast
+import copy
 import functools
 import os
 import re
@@ -192,6 +193,25 @@ def test_wrapped_modules():
     assert torch_private.uncompiled(compiled) is torch_private.uncompiled(inner) is inner
     names = [torch_private.without_wrapper_names(name) for name, _ in compiled.named_parameters()]
     assert names == ["0.weight", "0.bias"]
+
+
+def test_a_modules_call_can_be_replaced_and_a_copy_leaves_that_out():
+    module = nn.Identity()
+    earlier = torch_private.replace_module_call(module, lambda x: earlier(x) + 1)
+    assert module(1) == 2 and copy.deepcopy(module)(1) == 1
+
+
+def test_a_function_can_be_compiled_only_inline():
+    @torch_private.compiled_only_inline
+    def marked(x):
+        return x + torch.compiler.is_compiling()
+
+    @torch.compiler.disable(recursive=False)
+    def calls_eagerly(x):
+        return marked(x)
+
+    assert torch.compile(lambda x: marked(x), backend="eager", fullgraph=True)(torch.zeros(())) == 1
+    assert torch.compile(lambda x: calls_eagerly(x), backend="eager")(torch.zeros(())) == 0
 
 
 def test_a_mode_can_keep_a_checkpoint_from_being_compiled_without_it():

@@ -73,13 +73,19 @@ def gpt(plan=PLAN, **options):
     return model
 
 
-def llama(kind="Llama", **options):
+def llama(kind="Llama", config_kind=None, **options):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 4, "initializer_range": 0.2}
-    config = getattr(transformers, f"{kind}Config")(**{"tie_word_embeddings": True, **sizes, **options})
+    config = getattr(transformers, f"{config_kind or kind}Config")(**{"tie_word_embeddings": True, **sizes, **options})
     with seeded(0):
         return getattr(transformers, f"{kind}ForCausalLM")(config)
+
+
+def gemma3(**options):
+    """Its first layer has a sliding window, and its second has none."""
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+    return llama("Gemma3", "Gemma3Text", **layers, query_pre_attn_scalar=4, **options)
 
 
 def mesh_job(text, ranks=None, accelerator="cpu", **options):

@@ -1,5 +1,6 @@
 """Sequences that are split among ranks."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from tests_fabric.helpers.gpt import (
     LENGTH,
     ROWS,
     batches,
+    gemma3,
     gpt,
     llama,
     logits_of,
@@ -23,7 +25,7 @@ from tests_fabric.helpers.gpt import (
     trained,
     trained_plainly,
 )
-from tests_fabric.helpers.harness import JOBS, assert_close, weights
+from tests_fabric.helpers.harness import JOBS, assert_close, seeded, weights
 
 
 def padded():
@@ -95,6 +97,31 @@ def test_padding_packed_documents_and_checkpoints_of_transformers():
         yield llama(is_causal=False), padded, with_attention_mask
 
     assert_as_one_process("context=3", build)
+
+
+def _multimodal_gemma3():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.SiglipVisionConfig(**sizes, image_size=4, patch_size=2)
+    with seeded(0):
+        config = transformers.Gemma3Config(text_config=gemma3().config, vision_config=vision, mm_tokens_per_image=4)
+        return transformers.Gemma3ForConditionalGeneration(config)
+
+
+def _with_windows(fabric, cases):
+    for model, data, forward in cases:
+        expected = trained_plainly(copy.deepcopy(model), data, forward)
+        assert_close(trained(fabric, model, data, forward), expected, 1e-4)
+
+
+@pytest.mark.parametrize("mesh", ["context=3", pytest.param("context=2,tensor=2", marks=pytest.mark.slow)])
+def test_sliding_windows(mesh):
+    mistral = partial(llama, "Mistral", sliding_window=5)
+    qwen = partial(llama, "Qwen3", use_sliding_window=True, sliding_window=3, max_window_layers=1)
+    cases = [(build(), list(batches()), logits_of) for build in (mistral, gemma3, qwen, _multimodal_gemma3)]
+    cases += [(build(), list(padded()), with_attention_mask) for build in (mistral, gemma3)]
+    cases += [(build(use_cache=False), list(packed()), logits_of) for build in (mistral, gemma3)]
+    mesh_job(mesh).run(_with_windows, cases)
 
 
 def _train_compiled(fabric, model, data, how):
@@ -195,6 +222,6 @@ def test_transformers_models_that_cannot_be_split_are_refused():
         ("given `labels`", llama(), [*usual, "labels"]),
         ("was given none", lora, ["input_ids"]),
         ("attn_implementation='sdpa'", llama(attn_implementation="eager"), usual),
-        ("sliding_window=8", llama("Mistral", sliding_window=8), usual),
+        ("sliding_window=8", llama(sliding_window=8), usual),
     ]
     mesh_job("context=2").run(_refusals_of_transformers, cases)

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import weakref
+from collections import defaultdict
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -15,6 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from fabric import Fabric
 from fabric._core.tensors import torch_private
+from fabric._parallel import dtensor_handlers
 from fabric._parallel.placement import is_deferred
 from fabric._parallel.randomness import cpu_shards
 from fabric._setup import replay
@@ -366,7 +368,7 @@ def test_initialising_after_set_up_gives_the_values_of_one_process(fabric):
 def test_dtensor_has_its_own_handlers_back_once_the_model_is_freed(fabric):
     model = nn.Linear(4, 4)
     model.weight = nn.Parameter(distribute_tensor(model.weight.data, init_device_mesh("cpu", (2,)), [Shard(0)]))
-    with mock.patch.object(cpu_shards, "_models", weakref.WeakSet()):
+    with mock.patch.object(dtensor_handlers, "_models", defaultdict(weakref.WeakSet)):
         cpu_shards.serve(model)
         assert torch.ops.aten.normal_.default in torch_private.dtensor_handlers()
         del model

@@ -193,6 +193,20 @@ def uncompiled(module: Any) -> Any:
     return module
 
 
+def replace_module_call(module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Replace, and return, what calling the module runs, as `module.compile()` does. Copies leave `call` out."""
+    earlier, vars(module)["_compiled_call_impl"] = module._compiled_call_impl or module._call_impl, call
+    return earlier
+
+
+def compiled_only_inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator: the compiler may trace through the function, but never starts a graph in it."""
+    from torch._dynamo.eval_frame import skip_code  # slow to import
+
+    skip_code(function.__code__)
+    return function
+
+
 def run_eagerly_if_it_takes_code(func: Any) -> None:
     """While compiling: break the graph if `func` stands for a call of other code, as an activation checkpoint does."""
     if isinstance(func, torch._ops.HigherOrderOperator):

@@ -12,6 +12,7 @@ import traceback
 from dataclasses import dataclass, field, replace
 
 from fabric._core.process.callsite import is_users, show_site
+from fabric._core.tensors.shard_errors import advice_for
 from fabric.errors import ConfigError, FabricError, RankFailedError
 
 _PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv|Read error")
@@ -61,6 +62,8 @@ class Failure:
         else:
             summary = f"rank {rank} failed{site} with {headline.splitlines()[0]}"
             details = "".join(traceback.format_exception(error))
+            if advice := advice_for(error):
+                summary += f"\n{advice}"
         return cls(summary, details, is_secondary=is_peer_loss(error), no_restart=isinstance(error, ConfigError))
 
     @classmethod

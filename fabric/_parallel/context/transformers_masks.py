@@ -2,7 +2,8 @@
 
 Such a model builds its mask from `attention_mask` and `position_ids`, and from a rank's part of those it would get only
 one block of it. But it passes a four-dimensional mask to attention as it is. So where the mask is more than plain
-causality, the whole one is built here, by the model's own rule, and is given to it in that form.
+causality, the whole one is built here, by the model's own rule, and is given to it in that form. A model
+in which only some layers have a sliding window takes a dict, with a mask for each type of layer.
 """
 
 import inspect
@@ -34,6 +35,8 @@ def with_whole_mask(
     """New arguments for the forward of a base model, or None if attention is right with those that it has."""
     _check_config(model, length)
     given = arguments_by_name(model, args, kwargs)
+    if (window := _sliding_window(_text_model(model), length)) is not None:
+        model = _text_model(model)
     padding, positions = given.get("attention_mask"), given.get("position_ids")
     if padding is not None and not (isinstance(padding, Tensor) and padding.dim() == 2):
         return None
@@ -62,7 +65,7 @@ def with_whole_mask(
         needs_mask = needs_mask or is_packed
         if is_packed:
             visible = documents[:, :, None] == documents[:, None, :]
-    if not needs_mask:
+    if not needs_mask and window is None:
         return None
     if is_causal is None:
         raise UsageError(
@@ -71,7 +74,17 @@ def with_whole_mask(
         )
     if is_causal:
         visible = visible.expand(-1, length, -1).tril()
-    return (), given | {"attention_mask": visible[:, None]}
+    mask: Any = visible[:, None]
+    if window is not None:
+        if not is_causal or given.get("pixel_values") is not None:
+            raise UsageError(
+                f"{type(model).__name__} has a sliding window, which context parallelism can split only for causal "
+                "attention over text. Use `shard` or `tensor` in place of `context`."
+            )
+        windowed = mask.triu(1 - window)
+        by_type = {"full_attention": mask if needs_mask else None, "sliding_attention": windowed}
+        mask = by_type if getattr(model.config, "layer_types", None) else windowed
+    return (), given | {"attention_mask": mask}
 
 
 def without_mask(
@@ -88,6 +101,27 @@ def _whole(tensor: Tensor, comm: Communicator, length: int) -> Tensor:
         return tensor
     with comm.call("context_parallel"):
         return torch.cat(list(comm.all_gather_tensor(tensor.long().contiguous())), 1)
+
+
+def _text_model(model: Any) -> Any:
+    """The language model inside a multimodal one, or the model itself."""
+    config = model.config.get_text_config()
+    bases = (inner for inner in model.modules() if is_transformers_model(inner) and inner.base_model is inner)
+    return next((inner for inner in bases if inner.config is config), model)
+
+
+def _sliding_window(model: Any, length: int) -> int | None:
+    """The model's window, if it is shorter than the sequence and its mask can be built here.
+
+    A config may have a window that its model ignores or applies in another way, so this looks at what `forward` calls.
+    """
+    window, layer_types = getattr(model.config, "sliding_window", None), getattr(model.config, "layer_types", None)
+    if not isinstance(window, int) or not 0 < window < length:
+        return None
+    names = inspect.unwrap(type(model).forward).__code__.co_names
+    if layer_types and ("sliding_attention" not in layer_types or "dict" not in names):
+        return None
+    return window if "create_sliding_window_causal_mask" in names else None
 
 
 def _keeps_cache(model: Any, given: dict[str, Any]) -> bool:
@@ -116,7 +150,7 @@ def _check_config(model: Any, length: int) -> None:
     problems = [f"{kind!r} layers" for kind in layer_types - _WINDOWED_LAYERS.keys()]
     for kind in layer_types & _WINDOWED_LAYERS.keys():
         window = getattr(config, _WINDOWED_LAYERS[kind], None)
-        if window and window < length:
+        if window and window < length and not (kind == "sliding_attention" and _sliding_window(model, length)):
             problems.append(f"{_WINDOWED_LAYERS[kind]}={window}, which is shorter than the sequence")
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     for options in (rope, *rope.values()):  # there may be one set for each type of layer

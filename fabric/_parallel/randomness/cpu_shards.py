@@ -3,40 +3,26 @@
 On a GPU, torch gives each shard its own part of the random sequence. On the CPU it runs the operation on each rank's
 shard with that rank's generator, so ranks with the same seed get the same shard. Here each rank draws the full tensor
 and keeps its shard, which gives the values of one process, on any number of ranks.
-
-These operations happen outside any call of fabric's, and DTensor has only one table of handlers for the process.
 """
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fabric._core.tensors import shards, torch_private
+from fabric._core.tensors import shards
+from fabric._parallel import dtensor_handlers
 
 aten = torch.ops.aten
 
 _IN_PLACE = (aten.normal_.default, aten.uniform_.default)
 _LIKE = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.default, aten.randint_like.low_dtype)
 
-_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
 
 def serve(model: nn.Module) -> None:
     """If the model has shards on the CPU, have DTensor use the handler below until the last such model is freed."""
     if any(shards.is_sharded(tensor) and shards.to_local(tensor).is_cpu for tensor in model.parameters()):
-        for operator in (*_IN_PLACE, *_LIKE):
-            torch_private.dtensor_handlers().setdefault(operator, _draw_full_tensor)
-        _models.add(model)
-        weakref.finalize(model, _remove_unused_handlers)
-
-
-def _remove_unused_handlers() -> None:
-    handlers = torch_private.dtensor_handlers()
-    for operator in (*_IN_PLACE, *_LIKE):
-        if not list(_models) and handlers.get(operator) is _draw_full_tensor:
-            del handlers[operator]
+        dtensor_handlers.add(_draw_full_tensor, (*_IN_PLACE, *_LIKE), model)
 
 
 def _draw_full_tensor(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -49,6 +49,8 @@ class Unit:
         self.gathers_in_16_bits = any(record.mp_policy.param_dtype in HALF_DTYPES for record in self.records)
         self.before_reduction: Callable[[Tensor], None] | None = None
         """Called with one of the parameters, in place of a gradient hook on each."""
+        self.may_be_used_elsewhere = False
+        """Whether other ranks may have gradients for this unit in a backward pass that gives this rank none."""
         self._comm, self._on_forward, self._on_backward = comm, on_forward, on_backward
         self._slots = [
             (record, owner, name) for record in self.records for owner, name in torch_private.fsdp_slots(record)
@@ -121,11 +123,20 @@ class Unit:
 
     # Forward: each of the four hooks runs just before or after one of FSDP's two
 
+    @property
+    def is_running(self) -> bool:
+        """Whether a forward of this unit is under way."""
+        return bool(self._arguments)
+
     def call_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a method as one forward of this unit, however often it calls `forward` itself."""
-        self._before_gather(self.module, args, kwargs)
-        with without_hooks([self.module], ("torch.distributed.fsdp", __name__)):
-            output = getattr(self.module, _METHOD)(method, *args, **kwargs)
+        depth = len(self._arguments)
+        try:
+            self._before_gather(self.module, args, kwargs)
+            with without_hooks([self.module], ("torch.distributed.fsdp", __name__)):
+                output = getattr(self.module, _METHOD)(method, *args, **kwargs)
+        finally:  # an activation checkpoint stops its recomputation with an exception
+            del self._arguments[depth:]
         self._after_reshard(self.module, args, output)
         return output
 
@@ -200,8 +211,8 @@ class Unit:
         if not self._reduces:
             return
         has_grad = [bool(torch_private.fsdp_unreduced_grads(record)) for record in self.records]
-        if not any(has_grad):  # there is nothing to reduce yet: an earlier forward's part of this pass is still to come
-            return
+        if not any(has_grad) and not (self.may_be_used_elsewhere and self.records):
+            return  # there is nothing to reduce yet: an earlier forward's part of this pass is still to come
         if self.before_reduction is not None:
             self.before_reduction(self.records[0].sharded_param)
         for record, is_used in zip(self.records, has_grad, strict=True):
@@ -217,7 +228,16 @@ class Unit:
     def take_unused(self) -> set[Tensor]:
         """The shards to whose gradient this rank has contributed nothing but the zeros that were filled in."""
         unused, self._filled, self._used = self._filled - self._used, set(), set()
+        self.may_be_used_elsewhere = False
         return unused
+
+
+def call_with_units(units: list[Unit], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function as one forward of each of these units. The first is the outermost."""
+    if not units:
+        return function(*args, **kwargs)
+    first, *others = units
+    return first.call_method(lambda *args, **kwargs: call_with_units(others, function, args, kwargs), args, kwargs)
 
 
 def _uncompiled(method: Any) -> MethodType:

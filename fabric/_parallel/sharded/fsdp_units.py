@@ -26,6 +26,7 @@ from torch.distributed.fsdp import FSDPModule
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import torch_private, tree
 from fabric._parallel.sharded.fsdp_hooks import Unit
+from fabric._parallel.sharded.optional_towers import find_towers
 from fabric._precision.casting import explaining_dtype_errors
 
 _SAME_UNITS = (
@@ -60,6 +61,7 @@ class FSDPUnits:
         self._gathers_in_16_bits = any(unit.gathers_in_16_bits for unit in self.units)
         self._hides_gathered = self._is_in_backward = False
         self._units_run: list[str] = []
+        self._towers = find_towers(self.units, comm) if self.root is not None and comm.size > 1 else None
 
     def set_reduces(self, enabled: bool) -> None:
         """Say whether backward passes reduce gradients, or accumulate them at full size."""
@@ -99,7 +101,10 @@ class FSDPUnits:
             unit.check_not_replaced()
         self._units_run = []
         with self._forward_contexts():
-            output = self.call(function, args, kwargs)
+            if self._towers is not None and self._towers.inputs_differ(args, kwargs):
+                output = self._towers.call(function, args, kwargs)
+            else:
+                output = self.call(function, args, kwargs)
         self._check_same_units()
         return output
 
@@ -163,8 +168,9 @@ class FSDPUnits:
     def _before_last_reductions(self) -> None:
         """Runs before FSDP's own callback, which reduces the units whose inputs need no gradient."""
         self._is_in_backward = False
-        for unit in self._gathered_units():
-            unit.fill_unused_grads()
+        for unit in self.units:
+            if unit.may_be_used_elsewhere or unit.is_gathered():
+                unit.fill_unused_grads()
         if not torch_private.is_inside_autograd_node():
             self._comm.begin_waiting()
             torch_private.queue_after_backward(self._comm.timeline.end)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric._core.tensors import shards
@@ -49,13 +50,18 @@ class FullParameters:
         """Whether some of the model's parameters are whole."""
         return bool(self._open)
 
+    @property
+    def covers_model(self) -> bool:
+        """Whether all of them are."""
+        return self._model in self._open
+
     def overlaps(self, module: nn.Module) -> bool:
         """Whether any module has a part in common with the model, unless all of that is whole already."""
-        return self._model not in self._open and not self._modules.isdisjoint(module.modules())
+        return not self.covers_model and not self._modules.isdisjoint(module.modules())
 
     def check_covers_model(self) -> None:
         """Called before a forward of the model in a block."""
-        if self._model not in self._open:
+        if not self.covers_model:
             raise UsageError(
                 f"fabric.full_parameters() was given a part of this model ({type(self._open[0]).__name__}), so only "
                 "that part can run in its block. Pass the whole model, or call the model after the block."
@@ -89,7 +95,7 @@ class FullParameters:
         try:
             for shard, whole in wholes.items():
                 _put(whole, slots[shard])
-            with without_hooks(own, _PARALLEL_HOOKS), self._attributes_replaced(own):
+            with without_hooks(own, _PARALLEL_HOOKS), self._attributes_replaced(own), self._gradients_lent(wholes):
                 yield
             for shard, whole in wholes.items():
                 self._check_fits(whole, shard, slots[shard])
@@ -150,6 +156,20 @@ class FullParameters:
                     stack.callback(vars(module).update, {FSDP_MANAGED_FLAG: True})
             yield
 
+    @contextmanager
+    def _gradients_lent(self, wholes: dict[Tensor, Tensor]) -> Iterator[None]:
+        """Give each whole parameter its shard's gradient, which stays sharded, so that it can be read and clipped."""
+        lent = {shard: shard.grad.to(wholes[shard].device) for shard in wholes if shard.grad is not None}
+        with torch.inference_mode(False):
+            accumulators = [get_gradient_edge(wholes[shard]).node for shard in lent if wholes[shard].requires_grad]
+        with ExitStack() as stack:
+            for accumulator in accumulators:
+                stack.enter_context(accumulator.register_prehook(lambda _: self.refuse_if_open("A backward pass")))
+            for shard, gradient in lent.items():
+                wholes[shard].grad = gradient
+                stack.callback(_return_gradient, wholes[shard], shard)
+            yield
+
     # The backward pass of a loss from a block
 
     def stand_ins_for(self, inputs: list[Any]) -> list[Tensor]:
@@ -189,6 +209,15 @@ def _local_bytes(shard: Tensor) -> Tensor:
 def _put(parameter: Tensor, slots: list[Slot]) -> None:
     for owner, name in slots:
         parameter_slots(owner)[name] = parameter
+
+
+def _return_gradient(whole: Tensor, shard: Any) -> None:
+    gradient, whole.grad = whole.grad, None
+    if gradient is None:
+        shard.grad = None
+    elif gradient is not shard.grad and shard.grad is not None:  # a new one, or the device's copy of an offloaded one
+        own = gradient if shards.is_sharded(gradient) else shards.shard_like(gradient, shard)
+        shards.to_local(shard.grad).copy_(shards.to_local(own))
 
 
 def _copy_back(whole: Tensor, shard: Tensor) -> None:

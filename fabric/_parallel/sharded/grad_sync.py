@@ -22,16 +22,19 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._core.tensors import graphs, torch_private
+from fabric._core.tensors.shard_errors import FULL_PARAMETERS, advice_for
 from fabric._core.tensors.shards import is_sharded
 from fabric._parallel.grad_sync import AllReduceGradSync, average_gradients
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.sharded import fsdp_traffic
 from fabric._parallel.sharded.fsdp_units import FSDPUnits
 from fabric._parallel.sharded.full_parameters import FullParameters
-from fabric._parallel.sharded.refusals import FULL_PARAMETERS, DataAssignments, OwnHook, refuse_second_order
+from fabric._parallel.sharded.part_calls import PartCalls
+from fabric._parallel.sharded.refusals import DataAssignments, OwnHook, refuse_second_order
 from fabric._parallel.sharded.save_pretrained_guard import guard_own_exports
 from fabric._parallel.sharded.unsharded_accumulation import UnshardedAccumulation
 from fabric.errors import ConfigError, FabricError, UsageError
+from fabric.plugins.precision.precision import Precision
 
 _BYPASSED_OUTPUTS = (
     "FSDP prepares a block for a backward pass that comes through the tensors which the block has returned, and this "
@@ -110,6 +113,11 @@ class DTensorGradSync(AllReduceGradSync):
             torch.get_device_module(self._mesh.comm.device).synchronize(self._mesh.comm.device)
 
     # Forward
+
+    def allow_part_calls(self, precision: Precision) -> None:
+        """Let the loop call the module's submodules by themselves."""
+        if self._fsdp.root is not None:
+            PartCalls(self._fsdp, self._full, self.wrap_forward, precision)
 
     @override
     def wrap_forward(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -218,12 +226,8 @@ class DTensorGradSync(AllReduceGradSync):
     @override
     def explain(self, error: RuntimeError) -> str | None:
         text = "" if isinstance(error, FabricError) else str(error)
-        if "mixed torch.Tensor and DTensor" in text or "inputs with different meshes" in text:
-            return (
-                "This mixes sharded parameters with other tensors, as a penalty on the weights or merging an adapter "
-                f"does. Do that inside {FULL_PARAMETERS}, where they are plain tensors. A forward there cannot use "
-                "activation checkpointing, which would recompute it after the block."
-            )
+        if advice := advice_for(error):
+            return advice
         if self._fsdp.units and ("storage of size 0" in text or "not allocated yet" in text):
             return f"This backward pass needs a weight that FSDP had already freed. {_BYPASSED_OUTPUTS}"
         if self._fsdp.units and "chunk_cat" in text and "Sparse" in text:

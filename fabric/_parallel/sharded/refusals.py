@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._core.tensors import graphs, shards, torch_private, tree
+from fabric._core.tensors.shard_errors import FULL_PARAMETERS
 from fabric._parallel.unwrap import is_defined_in
 from fabric.errors import UsageError
-
-FULL_PARAMETERS = "`with fabric.full_parameters(model):`"
 
 
 class OwnHook(partial[Any]):

@@ -34,6 +34,7 @@ def _convert(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: b
     """torch swaps each DTensor with its conversion, even with itself, and refuses to once fabric has hooked it."""
     slots = torch_private.parameter_slots(module)
     own = {name: parameter for name, parameter in slots.items() if shards.is_sharded(parameter)}
+    function = partial(_keeping_strides, function)
     with torch.no_grad():
         changes_shards = any(function(shard) is not shard for shard in own.values())
     if changes_shards:
@@ -43,6 +44,14 @@ def _convert(module: nn.Module, function: Callable[[Tensor], Tensor], recurse: b
         return getattr(plain_class(module), torch_private.MODULE_CONVERSION)(module, function, recurse)
     finally:
         slots.update(own)
+
+
+def _keeping_strides(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """A shard must stay contiguous, so `to(memory_format=torch.channels_last)` changes only its device and dtype."""
+    converted = function(tensor)
+    if shards.is_sharded(tensor) and tensor.dim() > 3 and converted.stride() != tensor.stride():
+        return tensor.to(converted.device, converted.dtype)
+    return converted
 
 
 def _cut_shards(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -3,7 +3,6 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -45,12 +44,19 @@ def blocks_to_shard(module: nn.Module, policy: Policy | None) -> list[nn.Module]
     return [block for block in dict.fromkeys(blocks) if _has_forward(block) and shares_nothing(block)]
 
 
+def make_contiguous(module: nn.Module) -> None:
+    """FSDP takes only contiguous parameters. A convolution still runs in `channels_last` if its input has that form."""
+    for parameter in module.parameters():
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+
+
 def apply_activation_checkpointing(module: nn.Module, policy: Policy | None, checkpoint: Callable[..., Any]) -> None:
-    """Run the chosen blocks through `checkpoint`. No wrapper module is added, so parameters keep their names."""
-    if not policy:
-        return
-    for block in filter(_has_forward, _matching_blocks(module, policy)):
-        block.forward = partial(checkpoint, block.forward)
+    """Run the chosen blocks through `checkpoint`."""
+    if policy:
+        from fabric._parallel.sharded.recomputation import checkpoint_blocks
+
+        checkpoint_blocks(module, list(filter(_has_forward, _matching_blocks(module, policy))), checkpoint)
 
 
 def _matching_blocks(module: nn.Module, policy: Policy) -> list[nn.Module]:

@@ -1,0 +1,152 @@
+"""Edits of sharded parameters: right inside `full_parameters`, and outside it an error that names that call."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from fabric.errors import UsageError
+from tests_fabric.helpers.gpt import VOCABULARY, batches, gpt, llama, logits_of, loss_of, mesh_job, sgd
+from tests_fabric.helpers.harness import JOBS, assert_close, command, seeded, share, weights, whole
+
+MESHES = ["shard=3", "tensor=2", pytest.param("shard=2,tensor=2", marks=pytest.mark.slow)]
+
+
+def mean_for_new_rows(weight):
+    weight[20:] = weight[:20].mean(0)
+
+
+def copy_a_row(weight):
+    weight.data[7] = weight.data[1]
+
+
+def one_element(weight):
+    weight[-1, 2] += 1
+
+
+ROW_WRITES = [
+    mean_for_new_rows,
+    copy_a_row,
+    one_element,
+    lambda weight: weight.data[7].zero_(),
+    lambda weight: weight.narrow(0, 2, 3).mul_(2),
+    lambda weight: weight.detach().chunk(3)[1].fill_(0.5),
+    lambda weight: weight.view(-1)[:3].neg_(),
+    lambda weight: nn.init.ones_(weight[3:5].T),
+]
+
+
+def _row_writes(fabric):
+    model, plain = fabric.setup(gpt()), gpt().to(fabric.device)
+    shard, expected = model.blocks[0].up.weight, plain.blocks[0].up.weight
+    with torch.no_grad():
+        for write in ROW_WRITES:
+            with pytest.raises(UsageError, match=r"'blocks.0.up.weight' is sharded.*full_parameters"):
+                write(shard)
+            with fabric.full_parameters(model):
+                write(model.blocks[0].up.weight)
+            write(expected)
+            assert_close(whole(shard), expected)
+        with pytest.raises(UsageError, match="full_parameters"):
+            nn.init.normal_(shard[:2])
+
+        shard[:, 1].zero_()  # a column is a view of each rank's own shard
+        expected[:, 1] = 0
+        assert_close(whole(shard[2:5] * 2), expected[2:5] * 2)
+        assert_close(whole(shard[2].clone().add_(1)), expected[2] + 1)
+        assert shard[2].full_tensor().tolist() == expected[2].tolist() and shard[2, 3].item() == expected[2, 3].item()
+        assert "tensor" in repr(shard[2])
+
+    inputs = share(fabric, next(batches())[:2])
+    fabric.backward(logits_of(model, *inputs).sum())
+    with pytest.raises(UsageError, match="This gradient is sharded"):
+        shard.grad[:5].zero_()
+
+    with fabric.full_parameters(model):
+        model.blocks[0].up.weight.data = expected.data = expected.data * 2
+    assert_close(weights(model), weights(plain))
+    shard.data = torch.ones_like(expected)
+    with pytest.raises(UsageError, match="assigned to its `.data`.*full_parameters"):
+        model(*inputs)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_writes_to_some_rows(mesh):
+    mesh_job(mesh).run(_row_writes)
+
+
+def _run_edit(fabric, edit):
+    model = fabric.setup(nn.Linear(4, 4))
+    with torch.no_grad():
+        edit(model.weight, torch.ones(4, 4, device=fabric.device))
+
+
+def zero_a_row(weight, values):
+    weight[1] = 0
+
+
+def write_listed_rows(weight, values):
+    weight[[0, 2]] = values[:2]
+
+
+@pytest.mark.parametrize("edit", [torch.sub, torch.Tensor.copy_, zero_a_row, write_listed_rows])
+def test_launch_adds_advice_to_torchs_error(edit):
+    with pytest.raises(UsageError, match=r"(?s)full_parameters.*torch's error was"):
+        JOBS["fsdp2"].run(_run_edit, edit)
+
+
+@pytest.mark.slow
+def test_a_scripts_report_has_that_advice(tmp_path):
+    lines = [
+        "import torch, fabric",
+        "model = fabric.Fabric().setup(torch.nn.Linear(4, 4))",
+        "model.bias + torch.ones(4)",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    result = command("run", "--accelerator=cpu", "--devices=2", "--strategy=fsdp", "train.py", cwd=tmp_path)
+    assert result.returncode == 1 and "train.py:3" in result.stderr and "full_parameters" in result.stderr
+
+
+def _merge_and_resize(fabric, plain):
+    model, tokens = fabric.setup(copy.deepcopy(plain)), next(batches())[0].to(fabric.device)
+    with pytest.raises(UsageError, match=r"from 24 to 32 tokens. Call resize_token_embeddings\(\) before"):
+        model.resize_token_embeddings(VOCABULARY + 1, pad_to_multiple_of=16)
+    assert model.resize_token_embeddings(VOCABULARY) is model.get_input_embeddings()
+    with fabric.full_parameters(model):
+        merged = model.merge_and_unload()
+    with torch.no_grad():
+        assert_close(merged(tokens).logits, plain.to(fabric.device)(tokens).logits, 1e-4)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_unloading_an_adapter_and_resizing(mesh):
+    peft = pytest.importorskip("peft")
+    with seeded(1):
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        model = peft.get_peft_model(llama(), config)
+    mesh_job(mesh).run(_merge_and_resize, model)
+
+
+def _clip_inside(fabric):
+    model, plain = gpt(), gpt()
+    model, optimizer = fabric.setup(model, sgd(model))
+    batch = next(batches())
+    tokens, positions, labels = share(fabric, batch)
+    fabric.backward(logits_of(model, tokens, positions).square().mean())
+    logits_of(plain, *batch[:2]).square().mean().backward()
+    with fabric.full_parameters(model):
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        model.positions.weight.grad = None
+        with pytest.raises(UsageError, match="A backward pass cannot"):
+            loss_of(logits_of(model, tokens, positions), labels).backward()
+    assert_close(whole(norm), nn.utils.clip_grad_norm_(plain.parameters(), 0.1))
+    plain.positions.weight.grad = None
+    optimizer.step()
+    sgd(plain).step()
+    assert_close(weights(model), weights(plain))
+
+
+@pytest.mark.parametrize("cpu_offload", [False, True])
+def test_clipping_inside_the_block(cpu_offload):
+    mesh_job("shard=3", cpu_offload=cpu_offload).run(_clip_inside)
