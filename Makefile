@@ -1,4 +1,4 @@
-# Every target makes the virtual environment that it needs. The large ones live outside the checkout, and are reused.
+# A target makes any virtual environment that it needs. The large ones live outside the checkout, and are reused.
 PYTHON ?= python3
 ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-fabric
 VENV := .venv
@@ -22,7 +22,7 @@ export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-gpu-sim test-oldest test-newest test-cluster test-compat test-xla test-horovod
-.PHONY: lint docs bench environments
+.PHONY: test-one-gpu lint docs bench environments
 .SILENT: $(VENV)/.base $(VENV)/.demo $(VENV)/.dev
 
 demo: $(VENV)/.demo
@@ -42,6 +42,10 @@ test-gpu-sim: $(VENV)/.dev
 	$(GPUSIM) --devices 8 $(PYTEST) --timeout 300 --on-gpus tests_fabric/strategies/test_mesh.py -k eight_ranks
 	$(GPUSIM) --device-type npu $(PYTEST) --timeout 300 -m 'npu or simulated'
 	$(GPUSIM) --device-type tpu $(PYTEST) --timeout 300 -m 'tpu or simulated'
+
+# Needs a real GPU, and a $(PYTHON) whose torch can use it. Nothing is installed.
+test-one-gpu:
+	$(PYTHON) -m tests_fabric.one_gpu
 
 # These need micromamba: conda-forge has a small CPU build of torch for each Python.
 test-oldest test-newest: test-%: $(ENVS)/%/.ready

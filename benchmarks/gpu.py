@@ -1,15 +1,22 @@
 """A training step on CUDA GPUs, as a ratio to raw torch: `python -m benchmarks.gpu`. It runs from a bare checkout.
 
 A small GPT is stepped in bf16-mixed under single, ddp and fsdp, by raw torch, fabric, Lightning Fabric and Accelerate.
-They take turns in the same processes, so each ratio comes from one run. ddp and fsdp use every visible GPU. Last comes
+They take turns in the same processes, so each ratio comes from one run. ddp and fsdp use every visible GPU. Then comes
 an image model fed from a host loader, which shows what prefetching saves.
+
+Each row has new processes, and is printed as soon as it is measured. One that fails is tried again with fewer peers.
 """
 
 import argparse
 import contextlib
-import gc
-from collections.abc import Callable, Iterable
+import itertools
+import multiprocessing
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +30,9 @@ from fabric import Fabric
 from fabric.strategies import DDPStrategy, FSDPStrategy
 
 Figures = list[tuple[str, str]]
+Measured = tuple[Row, Figures]
+TIMEOUT = timedelta(minutes=2)
+"""For a collective. A peer that fails on one rank must not hold the others for long."""
 
 
 @dataclass(frozen=True)
@@ -121,12 +131,12 @@ def peak_growth(run: Callable[[], None]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def gpt_step(fabric: Fabric, strategy: str, size: Size, compiled: bool = False) -> tuple[Row, tuple[str, str]]:
+def gpt_step(fabric: Fabric, strategy: str, size: Size, peers: Sequence[str], compiled: bool = False) -> Measured:
     """Time every library's step on this rank, and compare the memory that fabric's needs with raw torch's."""
     tokens = torch.randint(size.vocabulary, (2, size.batch_size, size.length), device=fabric.device)
     batches = [tuple(tokens)] * size.steps
     loops = {}
-    for name in (RAW, OURS, *PEERS):
+    for name in (RAW, OURS, *peers):
         torch.manual_seed(0)
         model = GPT(size.layers, size.width, size.vocabulary, size.length).to(fabric.device)
         if compiled:
@@ -139,12 +149,12 @@ def gpt_step(fabric: Fabric, strategy: str, size: Size, compiled: bool = False) 
     mode = "compiled" if compiled else "eager"
     work = f"GPT step, {strategy}, {mode}, {fabric.world_size} x {torch.cuda.get_device_name()}"
     row = Row(work, "raw torch", seconds / size.steps, ratios, target=1.01)
-    return row, (f"{work}: memory that a step adds, over raw torch's", f"{memory:.3f}")
+    return row, [(f"{work}: memory that a step adds, over raw torch's", f"{memory:.3f}")]
 
 
-def image_step(fabric: Fabric, size: Size) -> Row:
+def image_step(fabric: Fabric, size: Size) -> Measured:
     images = Images(batches=4 * size.steps, batch_size=2 * size.batch_size, side=size.image_side)
-    options = {"batch_size": None, "num_workers": 2, "persistent_workers": True}
+    options = {"batch_size": None, "num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
     raw_loader = DataLoader(images, **options)
     our_loader = fabric.setup_dataloader(DataLoader(images, **options))
     raw = with_raw_torch(ConvNet().to(fabric.device), "single", fabric)
@@ -155,49 +165,72 @@ def image_step(fabric: Fabric, size: Size) -> Row:
     }
     seconds, ratios = interleave(loops, size.rounds // 2)
     work = "step of an image model fed from a host loader"
-    return Row(work, "raw loop with plain .to(device)", seconds / len(images), ratios, target=0.90)
+    return Row(work, "raw loop with plain .to(device)", seconds / len(images), ratios, target=0.90), []
 
 
-def measure(size: Size | None = None) -> tuple[list[Row], Figures]:
-    """Return the rows of times, and the figures of memory. Both are empty on a machine with no GPU."""
-    size = size or Size()
-    gpus = torch.cuda.device_count()
-    if not gpus:
-        return [], []
+def on_one_gpu(step: Callable[..., Measured], *args: Any) -> Measured:
+    """`step(fabric, *args)` in a new process with no process group, so that its error spoils no later row."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_with_one_device, step, *args).result()
 
-    single = Fabric(accelerator="cuda", devices=1, precision="bf16-mixed")
-    results = [gpt_step(single, "single", size)]
+
+def _with_one_device(step: Callable[..., Measured], *args: Any) -> Measured:
+    return step(Fabric(accelerator="cuda", devices=1, precision="bf16-mixed"), *args)
+
+
+def on_all_gpus(name: str, size: Size, peers: Sequence[str]) -> Measured:
+    options: dict[str, Any] = {"start_method": "spawn", "timeout": TIMEOUT}
+    if name == "ddp":
+        strategy: Any = DDPStrategy(**options)
+    else:
+        dtypes = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
+        strategy = FSDPStrategy(auto_wrap_policy={Block}, **dtypes, **options)
+    fabric = Fabric(accelerator="cuda", devices=-1, strategy=strategy, precision="bf16-mixed")
+    return fabric.launch(gpt_step, name, size, peers)
+
+
+def with_most_peers(work: str, step: Callable[[Sequence[str]], Measured], peers: Sequence[str]) -> Measured | None:
+    """Measure with all the peers or, if that fails, with as many as possible. Print the result, and each failure."""
+    for count in range(len(peers), -1, -1):
+        for chosen in itertools.combinations(peers, count):
+            try:
+                row, figures = step(chosen)
+            except Exception as error:
+                traceback.print_exc()
+                print(f"{work}: FAILED with {' and '.join(chosen) or 'no peer'}: {error!r}", flush=True)
+                continue
+            print(row, *(f"{label}: {figure}" for label, figure in figures), sep="\n", flush=True)
+            return row, figures
+    return None
+
+
+def measure_each(size: Size) -> Iterator[Measured | None]:
+    """Each row, or None for one that fails even without peers. The compiled one takes longest, and so is last."""
+    yield with_most_peers("single", partial(on_one_gpu, gpt_step, "single", size), PEERS)
+    for name in ("ddp", "fsdp"):
+        yield with_most_peers(name, partial(on_all_gpus, name, size), PEERS)
+    yield with_most_peers("image model", lambda peers: on_one_gpu(image_step, size), [])
     if size.compiled_too:
-        results.append(gpt_step(single, "single", size, compiled=True))
-    images = image_step(single, size)
-    gc.collect()
-    torch.cuda.empty_cache()  # rank 0 uses the same GPU
+        yield with_most_peers("compiled", partial(on_one_gpu, partial(gpt_step, compiled=True), "single", size), PEERS)
 
-    strategies = {
-        "ddp": DDPStrategy(start_method="spawn"),
-        "fsdp": FSDPStrategy(
-            auto_wrap_policy={Block}, param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16, start_method="spawn"
-        ),
-    }
-    for name, strategy in strategies.items():
-        fabric = Fabric(accelerator="cuda", devices=gpus, strategy=strategy, precision="bf16-mixed")
-        results.append(fabric.launch(gpt_step, name, size))
-    return [*(row for row, _ in results), images], [memory for _, memory in results]
+
+def measure() -> tuple[list[Row], Figures]:
+    """Return the rows of times, and the figures of memory. Both are empty on a machine with no GPU."""
+    results = list(filter(None, measure_each(Size()))) if torch.cuda.device_count() else []
+    return [row for row, _ in results], [figure for _, figures in results for figure in figures]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only check that it runs; the figures mean nothing")
-    rows, memory = measure(TINY if parser.parse_args().tiny else Size())
-    if not rows:
+    size = TINY if parser.parse_args().tiny else Size()
+    if not torch.cuda.device_count():
         parser.exit(1, "There is no CUDA GPU here.\n")
-    for row in rows:
-        print(row)
-    for label, figure in memory:
-        print(f"{label}: {figure}")
     for name in (LIGHTNING, ACCELERATE):
         if name not in PEERS:
-            print(f"{name}: not installed")
+            print(f"{name}: not installed", flush=True)
+    if missing := list(measure_each(size)).count(None):
+        parser.exit(1, f"{missing} row(s) could not be measured.\n")
 
 
 if __name__ == "__main__":

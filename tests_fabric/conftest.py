@@ -1,12 +1,14 @@
 import importlib
 import os
-import sys
 
 # torch_xla and S3 clients would otherwise call a cloud metadata address.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or bitsandbytes asks the hub for a kernel
+
+from tests_fabric.helpers.selection import asks_for_cuda, command_asks_for_gpus
+
 # With a GPU in sight, torch refuses backward in a rank forked after one. So the GPU tests run apart.
-_WANTS_GPUS = "GPUSIM_TYPE" in os.environ or any(word in ("cuda", "-mcuda", "--on-gpus") for word in sys.argv)
+_WANTS_GPUS = "GPUSIM_TYPE" in os.environ or command_asks_for_gpus()
 if not _WANTS_GPUS and "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -42,6 +44,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-packages"):
         pytest.importorskip = lambda name, *_, **__: importlib.import_module(name)
+    if asks_for_cuda(expression := config.getoption("markexpr")) and not gpu_count("cuda"):
+        cause = (
+            "torch finds none" if _WANTS_GPUS else "it was hidden before -m was read: give -m as an argument of its own"
+        )
+        raise pytest.UsageError(
+            f"-m {expression!r} needs a GPU, but {cause}. For simulated ones, see tests_fabric/gpusim/README.md."
+        )
     if config.getoption("--on-gpus"):
         if not gpu_count():
             raise pytest.UsageError("--on-gpus needs GPUs. For simulated ones, see tests_fabric/gpusim/README.md.")

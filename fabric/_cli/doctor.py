@@ -1,4 +1,4 @@
-"""`fabric doctor`: what is installed, what it can run on, and whether two ranks can communicate."""
+"""`fabric doctor`: what is installed, what it can run on, and whether ranks can communicate and train."""
 
 import os
 import platform
@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -19,20 +20,32 @@ from fabric.errors import ConfigError
 _OLDEST_TORCH = (2, 9)
 _OLDEST_TORCH_FOR_TORCH_TPU = (2, 11)
 _ROUNDS = 50
+_TIME_LIMIT = 60
 
 
 @click.command()
-def doctor() -> None:
+@click.option("--train", is_flag=True, help="Train a tiny model under each strategy and precision, and check it.")
+@click.option("--accelerator", metavar="NAME", help="Train on this kind of device, not on the fastest.")
+@click.option("--devices", metavar="N", help="Train on a count of devices or on indices. By default all, or two CPUs.")
+@click.option("--strategy", metavar="NAME", multiple=True, help="Train only under this one. It can be repeated.")
+@click.option("--precision", metavar="NAME", multiple=True, help="Train only in this one. It can be repeated.")
+@click.option("--time-limit", type=click.IntRange(1), metavar="SECONDS", help=f"For a row; {_TIME_LIMIT} by default.")
+def doctor(train: bool, **options: Any) -> None:
     """Check this machine, and name the fix for whatever is wrong."""
-    checks: dict[str, Callable[[], str]] = {
-        "fabric": _fabric,
-        "torch": _torch,
-        "torch_xla": _torch_xla,
-        "torch_tpu": _torch_tpu,
-        "devices": _devices,
-        "cluster": _cluster,
-        "two ranks": _two_ranks,
-    }
+    if not train and (given := [name for name, value in options.items() if value]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} is an option of --train. Add that, or leave it out.")
+    problems = _show({"fabric": _fabric, "torch": _torch, "torch_xla": _torch_xla, "torch_tpu": _torch_tpu})
+    if not train:
+        problems += _show({"devices": _devices, "cluster": _cluster, "two ranks": _two_ranks})
+    elif not problems:  # the cluster's line is left out, since it may name a host
+        problems += _show({"devices": partial(_devices, leave_tpu_free=True)})
+        problems += _train(**options)
+    click.echo(f"{problems} problem(s) found." if problems else "No problems found.")
+    sys.exit(1 if problems else 0)
+
+
+def _show(checks: dict[str, Callable[[], str]]) -> int:
+    """Print a line for each check, and return how many have failed."""
     problems = 0
     for name, check in checks.items():
         try:
@@ -40,8 +53,21 @@ def doctor() -> None:
         except Exception as error:
             problems += 1
             click.echo(f"{name:11}PROBLEM: {error}")
-    click.echo(f"{problems} problem(s) found." if problems else "No problems found.")
-    sys.exit(1 if problems else 0)
+    return problems
+
+
+def _train(
+    accelerator: str | None,
+    devices: str | None,
+    strategy: tuple[str, ...],
+    precision: tuple[str, ...],
+    time_limit: int | None,
+) -> int:
+    from fabric._cli.self_test import runner
+    from fabric.accelerators import accelerator_named
+
+    chosen = accelerator_named(None if accelerator == "auto" else accelerator)
+    return runner.run(chosen, devices, strategy, precision, time_limit or _TIME_LIMIT)
 
 
 def _major_minor(version: str) -> tuple[int, ...]:
@@ -82,7 +108,7 @@ def _torch_tpu() -> str:
     return version or "not installed (for TPUs on torch 2.11 and later)"
 
 
-def _devices() -> str:
+def _devices(leave_tpu_free: bool = False) -> str:
     import torch
 
     from fabric.accelerators import CUDAAccelerator, accelerator_named
@@ -98,6 +124,8 @@ def _devices() -> str:
     accelerator = accelerator_named(None)
     if accelerator.name == "xla":
         found.append("a TPU (xla)")  # counting its chips would import torch_xla
+    elif accelerator.name == "tpu" and leave_tpu_free:
+        found.append("a TPU (tpu)")  # asking for its name may start the runtime, and one process at a time can hold it
     elif accelerator.name == "mps":
         found.append("Apple GPU (mps)")
     elif accelerator.name != "cpu":

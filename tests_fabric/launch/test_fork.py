@@ -13,8 +13,9 @@ def backward(fabric=None):
     torch.ones((), requires_grad=True).backward()
 
 def attempt(accelerator, function):
+    devices = min(2, torch.cuda.device_count()) if accelerator == "cuda" else 2
     try:
-        Fabric(accelerator=accelerator, devices=2, strategy="ddp_fork").launch(function)
+        Fabric(accelerator=accelerator, devices=devices, strategy="ddp_fork").launch(function)
         print("ran")
     except LaunchError as error:
         assert "Restart the process" in str(error) and "ddp_spawn" in str(error), error
