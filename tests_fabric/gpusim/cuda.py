@@ -1,5 +1,6 @@
 """The part of `torch._C` that a CPU build lacks. torch.cuda's own Python code runs on it unchanged."""
 
+import itertools
 import os
 import sys
 from types import SimpleNamespace
@@ -10,12 +11,17 @@ torch = sys.modules["torch"]  # still being imported
 C = torch._C
 _started_in = None
 """The id of the process that started CUDA. Any other process that inherits it is a bad fork."""
+_urgent_streams = itertools.cycle(range(33, 65))
 
 
 class _Stream(C.Stream):
     priority = 0
 
     def __new__(cls, priority=0, **known):
+        if priority < 0 and not known:  # as on CUDA, urgent streams have a pool of their own
+            default = C._accelerator_getStream(_current())
+            known = {"device_index": default.device_index, "device_type": default.device_type}
+            known["stream_id"] = next(_urgent_streams)
         return super().__new__(cls, **known) if known else super().__new__(cls, torch.device("cuda", _current()))
 
     @property

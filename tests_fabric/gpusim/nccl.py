@@ -188,12 +188,18 @@ def scatter_(outputs, inputs, group, root, async_op=True, timeout=-1):
 
 
 def allgather_into_tensor_coalesced_(outputs, inputs, group, async_op=True):
+    if dist.ProcessGroup.unbox(group).name() == "gloo":
+        raise RuntimeError("gpusim: gloo would crash on GPU tensors in this all-gather, which DTensors use")
+    return _all_gather_each(outputs, inputs, group, async_op)
+
+
+def _all_gather_each(outputs, inputs, group, async_op):
     call = Call("_allgather_base_", group, inputs, outputs, async_op)
     return call.finish([torch.cat(call.exchange(tensor)) for tensor in call.inputs])
 
 
 def _allgather_base_(output, given, group, async_op=True, timeout=-1):
-    return output, allgather_into_tensor_coalesced_([output], [given], group, async_op)
+    return output, _all_gather_each([output], [given], group, async_op)
 
 
 def reduce_scatter_tensor_coalesced_(outputs, inputs, group, op, async_op=True, timeout=-1):

@@ -1,4 +1,4 @@
-"""The harness starts ranks on GPUs, and its counters count there. These run on real GPUs too."""
+"""The harness starts ranks on GPUs, and its counters count there. All but the last run on real GPUs too."""
 
 import os
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard
 
 from fabric.strategies import DDPStrategy
 from tests_fabric.helpers.costs import Collective, collectives, device_memory, host_waits
@@ -46,3 +47,13 @@ def test_the_counters(fabric):
     assert calls == [Collective("all_reduce", torch.float16, 2048, fabric.world_size, "cuda")]
     assert len(waits) == 1 and waits[0].startswith(__file__)
     assert memory.growth == 2048
+
+
+@pytest.mark.simulated
+@on_ranks(["cuda-gloo2"])
+def test_gloo_cannot_gather_a_dtensor_and_urgent_streams_have_their_own_pool(fabric):
+    shard = DTensor.from_local(torch.ones(2, device=fabric.device), fabric.strategy.device_mesh, [Shard(0)])
+    with pytest.raises(RuntimeError, match="gloo would crash"):
+        shard.full_tensor()
+    usual, urgent = ({torch.cuda.Stream(priority=priority).stream_id for _ in range(40)} for priority in (0, -1))
+    assert len(usual) == len(urgent) == 32 and not usual & urgent

@@ -128,7 +128,7 @@ def test_the_trials_suit_the_devices(monkeypatch):
         return [(group.processes, *dict.fromkeys(trial.strategy for trial in group.trials)) for group in groups]
 
     data_parallel = ("ddp", "ddp_sharded", "fsdp", "slowmo")
-    assert planned(CPUAccelerator()) == [(1, "single"), (2, *data_parallel, "tensor=2", "context=2")]
+    assert planned(CPUAccelerator()) == [(1, "single"), (2, *data_parallel, "tensor=2", "context=2", "expert=2")]
     assert planned(CPUAccelerator(), "3") == [(1, "single"), (3, *data_parallel)]
     assert planned(CPUAccelerator(), "4")[1][-2:] == ("replicate=2", "tensor=2,context=2")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)

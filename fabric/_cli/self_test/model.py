@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 from typing_extensions import override
 
-VOCABULARY, LENGTH, WIDTH, HEAD_WIDTH = 32, 16, 64, 16
+VOCABULARY, LENGTH, WIDTH, HEAD_WIDTH, EXPERTS = 32, 16, 64, 16, 4
 
 
 class Block(nn.Module):
@@ -30,6 +30,21 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
 
 
+class Experts(nn.Module):
+    """A matrix for each expert. It computes all and then chooses, so that no shape depends on the routing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.num_experts = EXPERTS
+        self.weight = nn.Parameter(torch.zeros(EXPERTS, WIDTH, WIDTH))
+
+    @override
+    def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        is_chosen = indices[..., None] == torch.arange(self.num_experts, device=indices.device)
+        gates = (is_chosen * weights[..., None]).sum(1)
+        return (gates.T[..., None] * (x @ self.weight)).sum(0)
+
+
 class Transformer(nn.Module):
     """Its first weights depend only on `seed`, and every precision holds them without rounding."""
 
@@ -37,11 +52,13 @@ class Transformer(nn.Module):
         **{f"blocks.*.{name}": "colwise" for name in ("query", "key", "value", "up")},
         **{f"blocks.*.{name}": "rowwise" for name in ("out", "down")},
     }
+    expert_modules = ["experts"]
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
         self.blocks = nn.ModuleList([Block(), Block()])
+        self.router, self.experts = nn.Linear(WIDTH, 1), Experts()
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         generator = torch.Generator().manual_seed(seed)  # XLA's ranks may be threads, which share torch's own
         for name, parameter in self.named_parameters():
@@ -54,6 +71,9 @@ class Transformer(nn.Module):
         x = self.tokens(tokens) + self.positions(positions)
         for block in self.blocks:
             x = block(x)
+        # The token chooses its expert. A learnt choice could fall another way by rounding.
+        rows = x.flatten(0, 1)
+        x = x + self.experts(rows, tokens.reshape(-1, 1) % EXPERTS, self.router(rows).sigmoid()).view_as(x)
         return self.head(self.norm(x))
 
 

@@ -5,7 +5,7 @@ ones take up the trials after it.
 """
 
 import json
-import os
+import re
 import sys
 import tempfile
 import time
@@ -73,9 +73,7 @@ class _Launch:
         assert port_holder is not None
         with port_holder, self._output.open("w") as output, record_signals() as received:
             streams = (output.fileno(), output.fileno())
-            workers = [
-                rank_process.start(target, cluster, {}, os.fspath(self._folder), streams) for cluster in clusters
-            ]
+            workers = [rank_process.start(target, cluster, {}, str(self._folder), streams) for cluster in clusters]
             failure = supervise(workers, lambda: received, _GRACE_PERIOD, self._watch, answer_ctrl_c=False)
         if received:
             sys.exit(128 + received[0])
@@ -110,7 +108,8 @@ class _Launch:
         self._finished, self._since = self._finished + 1, now
 
     def _print_failure(self, failure: Failure) -> None:
-        outcome = Outcome("FAILED", f"In {self._stage}: {failure.summary}")
+        summary = re.sub(r" at \S*( runpy>|runpy\.py):\d+", "", failure.summary)  # no line of a user's is involved
+        outcome = Outcome("FAILED", f"In {self._stage}: {summary}")
         self._table.keep_details(self._output.read_text(errors="replace") + failure.details)
         if self._finished == len(self._group.trials):
             self._table.add("(exit)", "", len(self._group.devices), time.monotonic() - self._since, outcome)

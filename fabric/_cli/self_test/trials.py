@@ -78,7 +78,7 @@ def _strategies_for(device_type: str, ranks: int) -> list[str]:
     if device_type != "cpu":
         names.append("fsdp_cpu_offload")
     if ranks % 2 == 0:
-        names += ["tensor=2", "context=2"]
+        names += ["tensor=2", "context=2", "expert=2"]
     if ranks % 4 == 0:
         names += ["replicate=2", "tensor=2,context=2"]
     return names
