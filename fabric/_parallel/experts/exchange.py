@@ -1,8 +1,4 @@
-"""Moving rows among ranks, and their gradients back.
-
-`Routes` sends each token to the ranks that hold its experts, and brings the results home. Tensor partners have the
-same tokens, so each takes `own_rows` of them first, and they join their results with `all_rows`.
-"""
+"""Sending each token to the ranks that hold its experts, and bringing the results back. Gradients go the other way."""
 
 from typing import Any
 
@@ -61,16 +57,6 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: GroupC
     return _AllToAll.apply(rows, sent, received, group)
 
 
-def own_rows(rows: Tensor, group: GroupCollectives) -> Tensor:
-    """This rank's part of rows that all ranks have. Each of them gets the whole gradient."""
-    return rows if group.size == 1 else _OwnRows.apply(rows, group)
-
-
-def all_rows(part: Tensor, count: int, group: GroupCollectives) -> Tensor:
-    """The reverse of `own_rows`, for `count` rows in all."""
-    return part if group.size == 1 else _AllRows.apply(part, count, group)
-
-
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     @override
@@ -84,38 +70,3 @@ class _AllToAll(torch.autograd.Function):
     @override
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return all_to_all(gradients[0], *ctx.reverse), None, None, None
-
-
-class _OwnRows(torch.autograd.Function):
-    @staticmethod
-    @override
-    def forward(ctx: Any, rows: Tensor, group: GroupCollectives) -> Tensor:
-        ctx.reverse = len(rows), group
-        length = _longest_part(len(rows), group)
-        return rows[group.rank * length : (group.rank + 1) * length].clone()
-
-    @staticmethod
-    @override
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return all_rows(gradients[0], *ctx.reverse), None
-
-
-class _AllRows(torch.autograd.Function):
-    @staticmethod
-    @override
-    def forward(ctx: Any, part: Tensor, count: int, group: GroupCollectives) -> Tensor:
-        ctx.group = group
-        if missing := _longest_part(count, group) - len(part):
-            part = torch.cat([part, part.new_zeros(missing, *part.shape[1:])])
-        rows = part.new_empty(len(part) * group.size, *part.shape[1:])
-        group.all_gather(rows, part.contiguous())
-        return rows if len(rows) == count else rows[:count].clone()  # the model may write to it, so it is no view
-
-    @staticmethod
-    @override
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return own_rows(gradients[0], ctx.group), None, None
-
-
-def _longest_part(count: int, group: GroupCollectives) -> int:
-    return -(-count // group.size)

@@ -20,11 +20,12 @@ from fabric._comm.group_collectives import GroupCollectives
 from fabric._core.tensors.shards import is_sharded
 from fabric._core.tensors.torch_private import parameter_slots
 from fabric._parallel.experts import lora
-from fabric._parallel.experts.exchange import Routes, all_rows, own_rows
+from fabric._parallel.experts.exchange import Routes
 from fabric._parallel.experts.find import INTERFACE
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._parallel.placement import param_owners
 from fabric._parallel.randomness.generators import Generators
+from fabric._parallel.tensor.group import TensorGroup
 from fabric.errors import UsageError
 
 
@@ -40,7 +41,7 @@ class ExpertParallel:
         """The ranks that have the same experts."""
         self._device_mesh = device_mesh["expert"]
         self._group = GroupCollectives(mesh.comm, device_mesh.get_group("expert"))
-        self._tensor_group = GroupCollectives(mesh.comm, mesh.device_mesh().get_group("tensor"))
+        self._partners = TensorGroup(GroupCollectives(mesh.comm, mesh.device_mesh().get_group("tensor")))
         self._batch_comm, self._generators = mesh.batch_comm, generators
         # The ranks that have an expert get the gradients of all losses between them, but FSDP divides the sum by their
         # own number. Its `set_gradient_divide_factor` has no effect on a group of one rank.
@@ -77,22 +78,27 @@ class ExpertParallel:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        experts = lora.without_adapters(module)
-        if not _is_split(experts):
+        if not _is_split(lora.without_adapters(module)):
             return forward(*args, **kwargs)
         arguments = _three_tensors(name, signature.bind(*args, **kwargs))
-        tokens, indices, weights = (own_rows(argument, self._tensor_group) for argument in arguments)
+        if self._partners.collectives.size == 1:
+            return self._mix(forward, module, *arguments)
+        # Tensor partners have the same tokens, so each sends a part of them. Their group divides the last dimension.
+        own = self._mix(forward, module, *(self._partners.scatter(argument.T).T for argument in arguments))
+        return self._partners.gather(own.T, len(arguments[0])).T.contiguous()
 
-        routes = Routes(indices, experts.num_experts, self._group)
+    def _mix(
+        self, forward: Callable[..., Tensor], module: nn.Module, tokens: Tensor, indices: Tensor, weights: Tensor
+    ) -> Tensor:
+        """For each token, the weighted sum of its experts' results."""
+        routes = Routes(indices, lora.without_adapters(module).num_experts, self._group)
         rows, chosen = routes.send(tokens), routes.experts
         if not len(rows):  # the backward pass must still reach this rank's exchanges and its reduction
             rows, chosen = rows.sum(0, keepdim=True), chosen.new_zeros(1)
         with self._as_own_experts(module):
             results = forward(rows, chosen[:, None].to(indices.dtype), weights.new_ones(len(rows), 1))
         results = routes.bring_back(results[: len(routes.experts)])
-
-        mixed = (results * weights[..., None]).sum(1).to(results.dtype)
-        return all_rows(mixed, len(arguments[0]), self._tensor_group)
+        return (results * weights[..., None]).sum(1).to(results.dtype)
 
     @contextmanager
     def _as_own_experts(self, module: nn.Module) -> Iterator[None]:
