@@ -39,7 +39,8 @@ test-slow: $(VENV)/.dev
 test-gpu-sim: $(VENV)/.dev
 	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 -m 'cuda or simulated'
 	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 --on-gpus -m 'not (cuda or simulated or slow)' $(CORE)
-	$(GPUSIM) --devices 8 $(PYTEST) --timeout 300 --on-gpus tests_fabric/strategies/test_mesh.py -k eight_ranks
+	$(GPUSIM) --devices 8 $(PYTEST) --timeout 300 --on-gpus tests_fabric/strategies/test_mesh.py \
+		tests_fabric/experts/test_costs.py -k eight_ranks
 	$(GPUSIM) --device-type npu $(PYTEST) --timeout 300 -m 'npu or simulated'
 	$(GPUSIM) --device-type tpu $(PYTEST) --timeout 300 -m 'tpu or simulated'
 

@@ -51,6 +51,11 @@ def test_a_join_tells_whether_it_is_enabled(fabric):
         assert torch_private.is_join_enabled(joinable) is enable
 
 
+def test_grouped_mm_is_what_transformers_experts_call():
+    assert torch_private.grouped_mm.__name__ == torch.ops.aten._grouped_mm.__name__
+    assert torch.ops.aten._grouped_mm.default._schema.arguments[2].name == "offs"
+
+
 def test_nested_data():
     leaves, structure = torch_private.tree_flatten((1, {"a": [2]}))
     assert torch_private.tree_unflatten([-leaf for leaf in leaves], structure) == (-1, {"a": [-2]})

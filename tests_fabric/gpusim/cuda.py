@@ -76,6 +76,8 @@ def _properties(index):
         minor=0,
         total_memory=2**34,
         multi_processor_count=1,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
         uuid=visible_devices()[index],
     )
 

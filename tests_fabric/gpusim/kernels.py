@@ -79,7 +79,14 @@ def _zero_tensor(size, **options):
     return torch.zeros(size, **options)
 
 
+def _histc(x, bins=100, min=0, max=0):
+    """CUDA's also counts integers, as transformers has it do with the tokens of each expert."""
+    values = x.double()
+    return aten.histc.out(values, bins, min, max, out=values.new_empty(bins)).to(x.dtype)
+
+
 def install():
+    _kernels.impl("histc", _histc, DISPATCH_KEY)
     _kernels.impl("_efficientzerotensor", _zero_tensor, DISPATCH_KEY)
     for name in ("_softmax", "_log_softmax"):
         _kernels.impl(name, _softmax(getattr(aten, name)), DISPATCH_KEY)

@@ -22,6 +22,7 @@ foreach_norm = torch._foreach_norm
 foreach_clamp_min_ = torch._foreach_clamp_min_
 foreach_clamp_max_ = torch._foreach_clamp_max_
 foreach_unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
+grouped_mm = torch._grouped_mm
 
 # Nested data as a list of leaves and back. These know the classes that other libraries register with torch.
 tree_flatten = _pytree.tree_flatten

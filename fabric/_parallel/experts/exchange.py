@@ -28,14 +28,16 @@ class Routes:
         counts = bins.new_zeros(num_experts + 1).scatter_add_(0, bins, torch.ones_like(bins))
         own, arriving = num_experts // group.size, counts.new_empty(num_experts)
         group.all_to_all(arriving, counts[:-1])
-        by_rank = torch.cat([counts[:-1], arriving]).view(-1, own).sum(1)
-        *sizes, invalid = torch.cat([by_rank, counts[-1:]]).tolist()  # the layer's one wait for the device
-        if invalid:
+        on_host = torch.cat([counts[:-1], arriving, counts[-1:]]).cpu()  # the layer's one wait for the device
+        sent, received = on_host[:-1].view(2, group.size, own)
+        if invalid := int(on_host[-1]):
             raise UsageError(
                 f"The router has chosen {invalid} expert(s) outside 0 to {num_experts - 1}. To drop a token, keep a "
                 "valid index and give it the weight 0."
             )
-        self._sent, self._received = sizes[: group.size], sizes[group.size :]
+        self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
+        self.sizes: list[int] = received.sum(0).tolist()
+        """How many rows arrive for each of this rank's experts."""
         own_experts = torch.arange(own, device=indices.device).repeat(group.size)
         self.experts = own_experts.repeat_interleave(arriving, output_size=sum(self._received))
         """For each row that arrives, which of this rank's experts it is for."""

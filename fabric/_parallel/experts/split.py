@@ -22,6 +22,7 @@ from fabric._core.tensors.torch_private import parameter_slots
 from fabric._parallel.experts import lora
 from fabric._parallel.experts.exchange import Routes
 from fabric._parallel.experts.find import INTERFACE
+from fabric._parallel.experts.known_sizes import with_known_sizes
 from fabric._parallel.mesh import Axis, Mesh
 from fabric._parallel.placement import param_owners
 from fabric._parallel.randomness.generators import Generators
@@ -92,10 +93,10 @@ class ExpertParallel:
     ) -> Tensor:
         """For each token, the weighted sum of its experts' results."""
         routes = Routes(indices, lora.without_adapters(module).num_experts, self._group)
-        rows, chosen = routes.send(tokens), routes.experts
+        rows, chosen, sizes = routes.send(tokens), routes.experts, routes.sizes
         if not len(rows):  # the backward pass must still reach this rank's exchanges and its reduction
-            rows, chosen = rows.sum(0, keepdim=True), chosen.new_zeros(1)
-        with self._as_own_experts(module):
+            rows, chosen, sizes = rows.sum(0, keepdim=True), chosen.new_zeros(1), [1, *sizes[1:]]
+        with self._as_own_experts(module), with_known_sizes(forward, sizes, rows):
             results = forward(rows, chosen[:, None].to(indices.dtype), weights.new_ones(len(rows), 1))
         results = routes.bring_back(results[: len(routes.experts)])
         return (results * weights[..., None]).sum(1).to(results.dtype)
