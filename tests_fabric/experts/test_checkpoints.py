@@ -64,6 +64,7 @@ def _export_adapter(fabric, folder):
     fabric.save_pretrained(folder, fabric.setup(with_lora(qwen())))
 
 
+@pytest.mark.slow
 def test_peft_loads_an_exported_adapter_on_the_experts(tmp_path):
     expert_job("shard=2,expert=2").run(_export_adapter, tmp_path)
     assert_close(logits(peft.PeftModel.from_pretrained(qwen(), tmp_path)), logits(with_lora(qwen())))

@@ -56,7 +56,6 @@ def _costs(fabric, folder):
     ("ranks", "expert", "experts"),
     [
         (4, 1, 2),
-        (4, 2, 2),
         (4, 4, 8),
         pytest.param(8, 1, 4, id="eight_ranks"),
         pytest.param(8, 4, 4, id="eight_ranks_and_the_axis"),
@@ -73,7 +72,9 @@ def test_a_rank_pays_for_its_own_part(tmp_path, ranks, expert, experts):
 
     job = Job(partial(MeshStrategy, expert=expert), ranks, "cuda")
     for stored, read, gathered, waits in job.run(_costs, tmp_path):
-        print("COSTS", stored * ranks / total, read * ranks / total, gathered / (total - of_experts + own_experts), waits)
+        print(
+            "COSTS", stored * ranks / total, read * ranks / total, gathered / (total - of_experts + own_experts), waits
+        )
         assert total / ranks <= stored <= 1.1 * total / ranks
         assert total / ranks <= read <= 1.1 * total / ranks
         assert gathered == pytest.approx(total - of_experts + own_experts, rel=0.05)

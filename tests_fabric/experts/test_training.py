@@ -19,7 +19,7 @@ from tests_fabric.experts.models import (
     with_lora,
 )
 from tests_fabric.helpers.gpt import GPTBlock, batches, logits_of, loss_of, sgd, train, trained, trained_plainly
-from tests_fabric.helpers.harness import assert_close, share, weights, whole
+from tests_fabric.helpers.harness import assert_close, assert_same, share, weights, whole
 
 OTHER_MESHES = [
     *("shard=4,expert=4", "shard=4,expert=2", "replicate=2,shard=2,expert=2"),
@@ -38,13 +38,6 @@ def _all_models(mesh):
 )
 def test_five_models(mesh):
     assert_as_one_process(expert_job(mesh), _all_models(mesh))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("mesh", ["shard=2,tensor=2,expert=2", "context=2,replicate=2,expert=2"])
-def test_five_models_on_gpus(mesh):
-    models = [*_all_models(mesh), by_hand(used=2), with_lora(mixtral())]
-    assert_as_one_process(expert_job(mesh, accelerator="cuda", activation_checkpointing_policy={GPTBlock}), models)
 
 
 def test_with_every_kind_of_axis_and_ranks_that_receive_no_token():
@@ -88,7 +81,7 @@ def _accumulated(fabric, model):
     return weights(model)
 
 
-@pytest.mark.parametrize("unsharded", [False, True])
+@pytest.mark.parametrize("unsharded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_gradient_accumulation(unsharded):
     job = expert_job("shard=2,expert=2", accumulate_unsharded=unsharded)
     assert_close(job.run(_accumulated, by_hand())[0], trained_plainly(by_hand())[1])
@@ -152,18 +145,29 @@ def _generate_and_edit(fabric, models):
     return fabric.data_rank, results
 
 
-@pytest.mark.parametrize(
-    ("mesh", "accelerator"),
-    [
-        ("shard=2,expert=2", "cpu"),
-        ("tensor=2", "cpu"),
-        pytest.param("shard=2,tensor=2,expert=4", "cuda", marks=pytest.mark.cuda),
-    ],
-)
-def test_generate_and_full_parameters(mesh, accelerator):
+def _assert_generated(by_rank, models):
+    for rank, results in by_rank:
+        assert_same(results, [_generated(copy.deepcopy(model).eval(), rank) for model in models])
+
+
+@pytest.mark.parametrize("mesh", ["shard=2,expert=2", pytest.param("shard=2,tensor=2", marks=pytest.mark.slow)])
+def test_generate_and_full_parameters(mesh):
     models = [gpt_oss(), deepseek(), with_lora(qwen())]
-    for rank, results in expert_job(mesh, accelerator=accelerator).run(_generate_and_edit, models):
-        assert_close(results, [_generated(copy.deepcopy(model).eval(), rank) for model in models], 0)
+    _assert_generated(expert_job(mesh).run(_generate_and_edit, models), models)
+
+
+def _train_and_generate(fabric, models, generating):
+    return [trained(fabric, model) for model in models], _generate_and_edit(fabric, generating)
+
+
+@pytest.mark.cuda
+def test_on_gpus():
+    """All in one job, since a GPU's rank takes long to start."""
+    models, generating = [*(build() for build in MODELS), by_hand(used=2), with_lora(mixtral(2))], [with_lora(qwen())]
+    job = expert_job("shard=2,tensor=2,expert=2", accelerator="cuda", activation_checkpointing_policy=_is_checkpointed)
+    results, generated = zip(*job.run(_train_and_generate, models, generating), strict=True)
+    assert_close(results[0], [trained_plainly(model) for model in models], 5e-5)
+    _assert_generated(generated, generating)
 
 
 def _with_dropout(fabric):
@@ -174,7 +178,7 @@ def _with_dropout(fabric):
 
 
 def test_dropout_in_the_experts_leaves_tensor_partners_with_one_random_state():
-    assert_close(*expert_job("tensor=2").run(_with_dropout), 0)
+    assert_same(*expert_job("tensor=2").run(_with_dropout))
 
 
 def _compiled(fabric, model):

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from tests_fabric.helpers.gpt import mesh_job
 from tests_fabric.helpers.harness import JOBS, assert_close, assert_same, on_ranks, seeded, weights
 
 
@@ -56,3 +57,21 @@ def test_they_train_and_resume_as_in_one_process(tmp_path):
     assert_close(saved, expected)
     assert_same(JOBS["fsdp3"].run(_second_step, tmp_path / "sharded", saves=False)[0], saved)
     assert_close(JOBS["fsdp2"].run(_second_step, tmp_path / "sharded", saves=False)[0], expected)
+
+
+def _gathered_again(fabric):
+    for features in (2, 10):  # a tensor rank has 1 or 5 rows, for FSDP to divide between two
+        with seeded(0):
+            model = nn.Sequential(nn.Linear(3, features), nn.Linear(features, 3))
+        expected = weights(model)
+        model = fabric.setup(model)
+        with fabric.full_parameters(model):
+            assert_same(weights(model), expected)
+        state = fabric.full_state_dict(model)
+        if fabric.is_global_zero:
+            assert_same(dict(state), expected)
+
+
+def test_uneven_shards_of_a_split_layer_are_gathered_in_order():
+    """torch 2.9's own `full_tensor` gets these wrong."""
+    mesh_job("shard=2,tensor=2", tensor_plan={"0": "colwise", "1": "rowwise"}).run(_gathered_again)

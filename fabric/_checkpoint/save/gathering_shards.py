@@ -25,7 +25,7 @@ def gather_dtensor(tensor: Any, is_rank_zero: bool) -> Tensor:
         part = type(tensor).from_local(
             local.contiguous(), tensor.device_mesh, tensor.placements, shape=meta.shape, stride=meta.stride()
         )
-        full = part.full_tensor()
+        full = shards.full_tensor(part)
         if is_rank_zero:
             slices.append(full.cpu())
     return torch.cat(slices, dim) if is_rank_zero else tensor

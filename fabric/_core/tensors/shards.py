@@ -30,7 +30,11 @@ def to_local(tensor: Any) -> Tensor:
 
 def full_tensor(tensor: Any) -> Tensor:
     """The unsharded tensor. For a DTensor this is an all-gather, which all ranks must call."""
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    from fabric._core.tensors import nested_shards
+
+    return nested_shards.full_tensor(tensor.detach().to(tensor.device_mesh.device_type))
 
 
 def shard_bounds(tensor: Any) -> ShardBounds:

@@ -16,7 +16,7 @@ def shard_dimension(parameter: Tensor, ranks: int) -> Shard:
     """
     shape = shards.to_local(parameter).shape
     padding = -shape[0] % ranks
-    if padding <= _PADDING_ALLOWED * shape[0] or shape.numel() < _SMALL_ELEMENTS:
+    if padding <= _PADDING_ALLOWED * shape[0] or parameter.numel() < _SMALL_ELEMENTS:
         return Shard(0)
     if not parameter.is_floating_point():  # the packed values of a quantized weight are read and written by rows
         return Shard(0)
