@@ -162,6 +162,22 @@ def test_such_layers_compile_into_one_graph(fabric):
     assert len(graphs) == 1
 
 
+@on_ranks(["fsdp2"], precision="bf16-mixed")
+def test_sharded_blocks_share_one_graph_that_has_no_break(fabric):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    graphs, inputs = [], torch.randn(8, 4, device=fabric.device, requires_grad=True)
+    blocks = [nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(3)]
+    model = fabric.setup(nn.Sequential(*blocks))
+    torch.compiler.reset()
+    for block in blocks:
+        block.forward = torch.compile(lambda x, block=block: x + block[1](block[0](x)), fullgraph=True, backend=backend)
+    fabric.backward(model(inputs).sum())
+    assert len(graphs) == 1
+
+
 class Experts(nn.Sequential):
     def forward(self, x, index):
         return self[index](x)

@@ -19,10 +19,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fabric._core.tensors.torch_private import buffer_slots, parameter_slots
+from fabric._core.tensors.torch_private import buffer_slots, hook_dicts, parameter_slots
 from fabric._precision.weight_dtypes import HALF_DTYPES
 
 _LEFT_ALONE_BY_AUTOCAST = (nn.LayerNorm, nn.RMSNorm, nn.EmbeddingBag)
+_HOOK_ID = -1  # which torch gives to no hook
 
 
 def add_hooks(unit: nn.Module) -> None:
@@ -35,9 +36,21 @@ def add_hooks(unit: nn.Module) -> None:
         if "running_mean" in buffer_slots(layer) or next(layer.children(), None) is None:
             has_matrix = any(weight.dim() > 1 for weight in weights.values())
             casts = _WeightCasts(has_matrix and not isinstance(layer, _LEFT_ALONE_BY_AUTOCAST))
-            layer.register_forward_pre_hook(casts.before_forward, with_kwargs=True)
+            before = layer.register_forward_pre_hook(casts.before_forward, with_kwargs=True)
             # The unit's must come before the hook in which FSDP frees the weights.
-            layer.register_forward_hook(casts.after_forward, prepend=layer is unit, always_call=True)
+            after = layer.register_forward_hook(casts.after_forward, prepend=layer is unit, always_call=True)
+            if layer is not unit:
+                _renumber_hooks(layer, (before.id, after.id))
+
+
+def _renumber_hooks(layer: nn.Module, ids: tuple[int, int]) -> None:
+    """Give a layer's last hooks the same id in all layers.
+
+    The compiler guards on those ids. It would compile each block anew, and run all but the first eight uncompiled.
+    """
+    for hooks in hook_dicts(layer).values():
+        for own_id in hooks.keys() & ids:
+            hooks[_HOOK_ID] = hooks.pop(own_id)
 
 
 def _own_modules(module: nn.Module) -> Iterator[nn.Module]:
