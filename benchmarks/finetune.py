@@ -1,11 +1,8 @@
-"""Peak memory and loading time when four FSDP ranks fine-tune a Llama of 1.1 GB: `python -m benchmarks.finetune`.
+"""The time that FSDP ranks take to load and export a pretrained model: `python -m benchmarks.finetune`.
 
-The model is written as files of 100 MB. A rank's peak is the most that its process has had resident since it started,
-which includes the pages of mapped files. That needs Linux. `--memory` leaves out the timings.
-
-Loading is timed against two baselines. The target's is one process that calls `from_pretrained`, which only maps the
-files, and reads each weight once. That leaves no sharded model, so the way from nothing to one is also compared with
-the same way by hand: `from_pretrained` and `fully_shard` on every rank.
+With `--memory`, their peak memory when four of them fine-tune a Llama of 1.1 GB. Models are written as files of 100 MB.
+A rank's peak is the most that its process has had resident since it started, which includes the pages of mapped files.
+That needs Linux.
 """
 
 import gc
@@ -22,12 +19,15 @@ from unittest import mock
 import torch
 from torch import nn
 
-from benchmarks.timing import RAW, interleave, on_ranks, show_time
+from benchmarks.timing import OURS, RAW, Row, interleave, on_ranks
 from fabric import Fabric
 from fabric.strategies import FSDPStrategy
 
 RANKS, FILE_BYTES = 4, 100 * 10**6
 SIZES = {"vocab_size": 8192, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16}
+SIZES |= {"num_attention_heads": 8}
+EXPERT_SIZES = {"vocab_size": 1024, "hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 64}
+EXPERT_SIZES |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 4}
 
 
 def _auto() -> Any:
@@ -43,11 +43,9 @@ def _from_config(folder: Path) -> Any:
     return _auto().from_config(AutoConfig.from_pretrained(folder))
 
 
-def _write_pretrained(folder: Path, sizes: dict[str, int]) -> int:
+def _write_pretrained(folder: Path, config: Any) -> int:
     """Returns the bytes of its weights."""
-    from transformers import LlamaConfig
-
-    model = _auto().from_config(LlamaConfig(**sizes, num_attention_heads=8))
+    model = _auto().from_config(config)
     model.save_pretrained(folder, max_shard_size=FILE_BYTES)
     return sum(parameter.nbytes for parameter in model.parameters())
 
@@ -104,47 +102,64 @@ def peaks(fabric: Fabric, folder: Path, out: Path) -> list[dict[str, int]]:
     return fabric.gather([found])
 
 
-def loading_rows(fabric: Fabric, folder: Path, rounds: int) -> list[tuple[str, str]]:
-    """The time of each way to load, until the slowest rank has finished, over that of each baseline."""
-    model = fabric.setup(_empty(fabric, folder))
+def timed_rows(fabric: Fabric, dense: Path, experts: Path, out: Path) -> list[Row]:
+    """The time of each way to load and to export, until the slowest rank has finished."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-    @torch.no_grad()
-    def read_once() -> None:
-        if fabric.is_global_zero:
-            for parameter in _auto().from_pretrained(folder).parameters():
-                parameter.sum()  # it has only mapped the files so far
-
-    def load_and_shard_by_hand() -> None:
+    def load_and_shard_by_hand(folder: Path) -> None:
         _shard_by_hand(fabric, _auto().from_pretrained(folder))
 
-    def load_then_set_up() -> None:
+    def load_then_set_up(folder: Path) -> nn.Module:
         empty = _empty(fabric, folder)
         fabric.load_raw(folder, empty)
-        fabric.setup(empty)
+        return fabric.setup(empty)
 
-    def set_up_then_load() -> None:
+    def set_up_then_load(folder: Path) -> None:
         fabric.load_raw(folder, fabric.setup(_empty(fabric, folder)))
+
+    def export_by_hand(folder: Path, model: Any) -> None:
+        weights = get_model_state_dict(model.module, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        if fabric.is_global_zero:
+            model.module.save_pretrained(folder, state_dict=weights)
+            for file in folder.iterdir():
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
 
     def on_all_ranks(work: Callable[[], Any]) -> None:
         work()
         fabric.barrier()
 
-    def compare(label: str, baseline: Callable[[], None], ways: dict[str, Callable[[], None]]) -> list[tuple[str, str]]:
-        contenders = {name: partial(on_all_ranks, work) for name, work in ({RAW: baseline} | ways).items()}
+    def compare(calls: dict[str, Callable[[], Any]], rounds: int) -> tuple[float, dict[str, float]]:
+        contenders = {name: partial(on_all_ranks, call) for name, call in calls.items()}
         # A sharded model has reference cycles, and the last turn's must not be freed in the time of the next.
-        seconds, ratios = interleave(contenders, rounds, between=partial(on_all_ranks, gc.collect))
-        ratio_rows = [(f"time of {way}, over that", f"{ratio:.2f}") for way, ratio in ratios.items()]
-        return [(f"time of {label}", show_time(seconds)), *ratio_rows]
+        return interleave(contenders, rounds, between=partial(on_all_ranks, gc.collect))
 
-    load_only = {"`load_raw` into a set-up model": partial(fabric.load_raw, folder, model)}
-    from_nothing = {
-        "building, `load_raw` and set-up": load_then_set_up,
-        "building, set-up and `load_raw`": set_up_then_load,
+    found = []
+    ways = {"build empty, load and shard": load_then_set_up, "build empty, shard and load": set_up_then_load}
+    for what, folder in (("a Llama of 324 MiB", dense), ("a Qwen3-MoE of 256 experts", experts)):
+        calls = {name: partial(way, folder) for name, way in ({RAW: load_and_shard_by_hand} | ways).items()}
+        seconds, ratios = compare(calls, rounds=5)
+        found += [
+            Row(f"{way} {what}", "from_pretrained and fully_shard", seconds, {OURS: ratios[way]}, 1.2) for way in ways
+        ]
+    model = load_then_set_up(dense)
+    exports = {
+        RAW: partial(export_by_hand, out / "by hand", model),
+        OURS: partial(fabric.save_pretrained, out / "ours", model),
     }
-    return [
-        *compare("`from_pretrained` and one read of the weights, in one process", read_once, load_only | from_nothing),
-        *compare("`from_pretrained` and `fully_shard` by hand, on every rank", load_and_shard_by_hand, from_nothing),
-    ]
+    baseline = "torch's full state dict, save_pretrained and fsync"
+    return [*found, Row("save_pretrained of the Llama", baseline, *compare(exports, rounds=3), 1.2)]
+
+
+def rows() -> list[Row]:
+    """The times, on two ranks. The peers do not offer FSDP on the CPU."""
+    from transformers import LlamaConfig, Qwen3MoeConfig
+
+    with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, HF_HUB_DISABLE_PROGRESS_BARS="1"):
+        dense, experts = Path(name, "dense"), Path(name, "experts")
+        _write_pretrained(dense, LlamaConfig(**SIZES | {"num_hidden_layers": 4, "vocab_size": 8704}))
+        _write_pretrained(experts, Qwen3MoeConfig(**EXPERT_SIZES))
+        return on_ranks(2, timed_rows, dense, experts, Path(name), strategy=FSDPStrategy)
 
 
 def _memory_rows(folder: Path, out: Path) -> list[tuple[str, str]]:
@@ -158,18 +173,16 @@ def _memory_rows(folder: Path, out: Path) -> list[tuple[str, str]]:
     return rows
 
 
-def measure(sizes: dict[str, int] = SIZES, rounds: int = 5) -> list[tuple[str, str]]:
-    """A label and a figure for each row. With no rounds, nothing is timed."""
+def measure() -> list[tuple[str, str]]:
+    """A label and a figure for each row of memory."""
+    from transformers import LlamaConfig
+
     with tempfile.TemporaryDirectory() as name, mock.patch.dict(os.environ, HF_HUB_DISABLE_PROGRESS_BARS="1"):
         folder = Path(name) / "pretrained"
-        size = _write_pretrained(folder, sizes)
-        rows = [("the model", f"{size / 10**9:.2f} GB in {len(list(folder.glob('*.safetensors')))} files")]
-        rows += _memory_rows(folder, Path(name))
-        if rounds:
-            rows += on_ranks(RANKS, loading_rows, folder, rounds, strategy=FSDPStrategy)
-        return rows
+        size = _write_pretrained(folder, LlamaConfig(**SIZES))
+        model = ("the model", f"{size / 10**9:.2f} GB in {len(list(folder.glob('*.safetensors')))} files")
+        return [model, *_memory_rows(folder, Path(name))]
 
 
 if __name__ == "__main__":
-    for label, figure in measure(rounds=0) if "--memory" in sys.argv else measure():
-        print(f"{label}: {figure}")
+    print(*(measure() if "--memory" in sys.argv else rows()), sep="\n")

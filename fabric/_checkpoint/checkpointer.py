@@ -146,11 +146,12 @@ class Checkpointer:
     ) -> dict[str, Any]:
         """Open a checkpoint, and restore a state, or an optimizer from a bare state dict. Returns the rest."""
         from fabric._checkpoint.load import reading, restore, staging
+        from fabric._core.process import progress_bar
 
         self.wait_for_background()
-        # With a memory-mapped file, a rank reads only the parts that it needs.
-        mapped = self.strategy.shards_model or self.comm.size > 1
-        with wrap_errors("loaded", place):
+        # From a memory-mapped file, a rank reads only what it needs, and weights go straight into their tensors.
+        mapped = self.strategy.shards_model or self.comm.size > 1 or (place.local and bool(state))
+        with wrap_errors("loaded", place), progress_bar.showing(self.comm.rank):
             saved = reading.open_checkpoint(place, self.comm, weights_only, verify, mapped, keys_like=state)
             source = staging.Source(str(place), saved, state, self.strategy, strict, mapped)
             return restore.restore(source, state, self.engine, self._loaders)

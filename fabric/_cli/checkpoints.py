@@ -1,9 +1,5 @@
 """`fabric inspect` and `fabric consolidate`. They import torch only once they run."""
 
-import sys
-from collections.abc import Iterator
-from typing import Any
-
 import click
 
 _weights_only = click.option(
@@ -48,16 +44,12 @@ def consolidate(checkpoint: str, output: str | None, key: str | None, force: boo
     CHECKPOINT and FILE are paths or URLs. This runs in one process, and needs memory for all that it writes.
     """
     from fabric._cli import consolidating
+    from fabric._core.process import progress_bar
     from fabric._storage.paths import StoragePath
 
     source = StoragePath.of(checkpoint)
     target = source.parent / f"{source.name}.consolidated" if output is None else StoragePath.of(output)
 
-    def progress(tensors: list[Any]) -> Iterator[Any]:
-        with click.progressbar(tensors, label=f"Reading {len(tensors)} tensors", file=sys.stderr) as bar:
-            yield from bar
-        click.echo("Writing", err=True)
-
-    click.echo(f"Checking {source}", err=True)
-    consolidating.consolidate(source, target, key, force, weights_only, progress)
+    with progress_bar.showing():
+        consolidating.consolidate(source, target, key, force, weights_only)
     click.echo(f"Wrote {target}")

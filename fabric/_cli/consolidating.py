@@ -1,27 +1,21 @@
 """Consolidating a checkpoint into one file, in one process."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fabric._checkpoint.format import safetensors_writer, single_file, single_file_writer
-from fabric._checkpoint.format.lazy_tensor import is_tensor
+from fabric._checkpoint.format.lazy_tensor import is_tensor, size_of
 from fabric._checkpoint.format.tensors import read_tensor
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.load import reading
+from fabric._core.process import progress_bar
 from fabric._core.tensors import tree
 from fabric._storage.paths import StoragePath, wrap_errors
 from fabric.errors import CheckpointError, ConfigError
 
 
-def consolidate(
-    source: StoragePath,
-    output: StoragePath,
-    key: str | None,
-    force: bool,
-    weights_only: bool,
-    progress: Callable[[list[Any]], Iterable[Any]],
-) -> None:
-    """Write all of the checkpoint, or its entry `key`. `progress` passes the tensors through as they are read."""
+def consolidate(source: StoragePath, output: StoragePath, key: str | None, force: bool, weights_only: bool) -> None:
+    """Write all of the checkpoint, or its entry `key`."""
     as_safetensors = output.name.endswith(".safetensors")
     with wrap_errors("saved", output):
         if output.kind() not in ((None, "file") if force else (None,)):
@@ -34,22 +28,22 @@ def consolidate(
         )
         saved = _select_entry(source, saved, key, as_safetensors)
     if as_safetensors:
-        _write_safetensors(output, saved, progress)
+        _write_safetensors(output, saved)
         return
     with wrap_errors("read", source):
         tensors = {id(leaf): leaf for _, leaf in tree.leaves(saved) if is_tensor(leaf)}
-        read = {key: read_tensor(leaf, copy_mapped=True) for key, leaf in progress(list(tensors.items()))}
+        keys = progress_bar.track("Consolidating", tensors, lambda key: size_of(tensors[key]))
+        read = {key: read_tensor(tensors[key], copy_mapped=True) for key in keys}
         saved = tree.map_leaves(lambda _, leaf: read[id(leaf)] if is_tensor(leaf) else leaf, saved)
     with wrap_errors("saved", output):
         single_file_writer.write(output, saved)
 
 
-def _write_safetensors(
-    output: StoragePath, weights: Mapping[str, Any], progress: Callable[[list[Any]], Iterable[Any]]
-) -> None:
+def _write_safetensors(output: StoragePath, weights: Mapping[str, Any]) -> None:
     """Read and write one tensor at a time. The format knows no ties, so a tied weight is stored under each name."""
     outline = safetensors_writer.in_file_order(safetensors_writer.outline_of(weights))
-    values = (read_tensor(weights[name], copy_mapped=False) for name in progress(list(outline)))
+    names = progress_bar.track("Consolidating", outline, lambda name: outline[name].nbytes)
+    values = (read_tensor(weights[name], copy_mapped=False) for name in names)
     with wrap_errors("saved", output), output.replace() as writer:
         safetensors_writer.write(output, writer, outline, values, {})
         next(values, None)  # which ends the progress bar

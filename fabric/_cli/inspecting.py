@@ -10,11 +10,12 @@ import torch
 from typing_extensions import override
 
 from fabric._checkpoint.format import safe_values, single_file
-from fabric._checkpoint.format.lazy_tensor import is_tensor
+from fabric._checkpoint.format.lazy_tensor import is_tensor, size_of
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.load import reading
 from fabric._checkpoint.numbered import retention
 from fabric._checkpoint.sharded import manifest
+from fabric._core.process import progress_bar
 from fabric._core.tensors import tree
 from fabric._storage import pointers
 from fabric._storage.paths import StoragePath, wrap_errors
@@ -45,7 +46,8 @@ def describe(place: StoragePath, verify: bool, weights_only: bool) -> Iterator[s
             place = place / found[0].name
             folder = place.kind() == "directory"
         readable = pointers.readable(place)
-        checked = verify and reading.verify(place)
+        with progress_bar.showing():
+            checked = verify and reading.verify(place)
         saved = reading.read(place, lambda file: _outline(file, weights_only), weights_only=weights_only)
         yield f"{place}: {'sharded folder' if folder else _KINDS[single_file.format_of(readable)]}"
     if verify:
@@ -83,7 +85,7 @@ def _lines(key: Any, value: Any, indent: str) -> Iterator[str]:
     start = f"{indent}{key if str(key).isprintable() else repr(key)}: "
     items = tree.children(value)
     if is_tensor(value):
-        yield f"{start}{str(value.dtype).removeprefix('torch.')} {list(value.shape)}, {_size(_bytes(value))}"
+        yield f"{start}{str(value.dtype).removeprefix('torch.')} {list(value.shape)}, {_size(size_of(value))}"
     elif items and any(is_tensor(leaf) for _, leaf in tree.leaves(value)):
         yield start + _total(value)
         for inner in items:
@@ -99,14 +101,10 @@ def _lines(key: Any, value: Any, indent: str) -> Iterator[str]:
         yield start + short.repr(value)
 
 
-def _bytes(tensor: Any) -> int:
-    return tensor.shape.numel() * tensor.dtype.itemsize
-
-
 def _total(saved: Any) -> str:
     tensors = {id(leaf): leaf for _, leaf in tree.leaves(saved) if is_tensor(leaf)}.values()
     noun = "tensor" if len(tensors) == 1 else "tensors"
-    return f"{len(tensors)} {noun}, {_size(sum(map(_bytes, tensors)))}"
+    return f"{len(tensors)} {noun}, {_size(sum(map(size_of, tensors)))}"
 
 
 def _size(size: int) -> str:

@@ -5,10 +5,11 @@ whatever can be refused is refused then. If rank 0 cannot write, it still takes 
 all-gathers, so that the error reaches the other ranks. A model that is refused is first saved as a checkpoint.
 """
 
+import contextlib
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -18,8 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from fabric._checkpoint.checkpointer import REFUSED, Checkpointer, check_module, refused
+from fabric._checkpoint.format.lazy_tensor import size_of
 from fabric._checkpoint.rank_zero import on_rank_zero
 from fabric._checkpoint.save.gathering import gather_copies, gather_tensor
+from fabric._core.process import progress_bar
 from fabric._core.process.log import logger
 from fabric._core.tensors import shards
 from fabric._huggingface import export_adapters, export_formats
@@ -51,7 +54,7 @@ def save_pretrained(
         with wrap_errors("saved", place):
             on_rank_zero(checkpointer.comm, partial(_check_is_folder, place))
         try:
-            with wrap_errors("saved", place):
+            with wrap_errors("saved", place), progress_bar.showing(checkpointer.comm.rank):
                 exporter.run(place / REFUSED if disagreement else place, original(model), weights)
         except (UsageError, CheckpointError) as error:
             if isinstance(error, CheckpointIOError):
@@ -149,7 +152,7 @@ class _Exporter:
             for export, folder in zip(exports, folders, strict=True):
                 files = self._files(export)
                 run_on_rank_zero(folder.begin, export.configuration)
-                for file, outline in files.items():
+                for file, outline in progress_bar.track("Exporting", files.items(), lambda item: _bytes(item[1])):
                     run(partial(self._gather_into_file, folder, file, outline, export))
                 if export.has_index:
                     run_on_rank_zero(folder.write_index, files)
@@ -168,19 +171,24 @@ class _Exporter:
             for source, _ in groups
         )
 
-        def values() -> Iterator[Tensor]:
-            for source, names in groups:
+        def values() -> Generator[Tensor, None, None]:
+            for source, names in progress_bar.track("Exporting", groups, lambda group: _bytes(group[0].tensors)):
                 results = source.convert(next(gathers))
                 for name in names:
                     yield _cast(name, results.pop(name), outline[name].dtype)
 
         try:
             if self._is_rank_zero:
-                folder.write_weights(file, outline, values(), export.metadata)
+                with contextlib.closing(values()) as tensors:  # which ends its part of the progress bar
+                    folder.write_weights(file, outline, tensors, export.metadata)
         except Exception:
             _drain(gathers)
             raise
         _drain(gathers)
+
+
+def _bytes(tensors: Mapping[str, Tensor]) -> int:
+    return sum(map(size_of, tensors.values()))
 
 
 def _drain(gathers: Iterator[Any]) -> None:

@@ -20,6 +20,7 @@ from fabric._checkpoint.load import reading
 from fabric._checkpoint.load.restore import restore_weights
 from fabric._checkpoint.rank_zero import on_rank_zero
 from fabric._core.config.optional import is_transformers_model
+from fabric._core.process import progress_bar
 from fabric._core.process.log import logger
 from fabric._core.process.timeline import Activity
 from fabric._core.tensors.torch_private import without_wrapper_names
@@ -57,7 +58,7 @@ def load_raw(
     """See `Fabric.load_raw`."""
     _check_arguments(obj, rename, variant)
     comm = checkpointer.comm
-    with comm.long_call("load_raw", Activity.LOADING):
+    with comm.long_call("load_raw", Activity.LOADING), progress_bar.showing(comm.rank):
         place = checkpointer.path_to_read(path)
         if isinstance(obj, Optimizer):
             checkpointer.load_from(place, obj, strict, weights_only, verify)

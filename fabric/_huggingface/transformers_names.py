@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._checkpoint.format.lazy_tensor import LazyTensor
+from fabric._checkpoint.format.lazy_tensor import LazyTensor, Region
 from fabric._core.tensors import shards
+from fabric._huggingface import lazy_conversions
 from fabric._huggingface.plain_copy import plain_copy
 from fabric.errors import CheckpointError
 
@@ -44,7 +45,7 @@ def converted(saved: Mapping[str, Any], model: nn.Module, keys: Collection[str])
             conversion = conversions.setdefault(name, _Conversion(name, by_pattern[pattern], model))
             conversion.sources.append((key, pattern, saved[key]))
     for conversion in conversions.values():
-        result |= {name: _Converted(conversion, name, outline) for name, outline in conversion.outline().items()}
+        result |= conversion.results()
     return result
 
 
@@ -68,14 +69,17 @@ class _Conversion:
         self.sources: list[tuple[str, str, Any]] = []
         """Each tensor's key, the converter's pattern that it matches, and the tensor."""
 
-    def outline(self) -> dict[str, Tensor]:
-        """The results on the meta device, for their names and shapes."""
-        return self._run([torch.empty(saved.shape, dtype=saved.dtype, device="meta") for *_, saved in self.sources])
+    def results(self) -> dict[str, LazyTensor]:
+        """The model's tensors, still on disk."""
+        if all(type(operation).__name__ in lazy_conversions.OPERATIONS for operation in self._converter.operations):
+            return self._run([lazy_conversions.Rearranged.of(saved) for *_, saved in self.sources])
+        metas = [torch.empty(saved.shape, dtype=saved.dtype, device="meta") for *_, saved in self.sources]
+        return {name: _Converted(self, name, outline) for name, outline in self._run(metas).items()}
 
     def read(self) -> dict[str, Tensor]:
         return self._run([shards.read(saved) for *_, saved in self.sources])
 
-    def _run(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+    def _run(self, tensors: list[Any]) -> dict[str, Any]:
         converter = copy.deepcopy(self._converter)
         for key, pattern, _ in self.sources:
             converter.add_tensor(self._name, key, pattern, tensors.pop(0))
@@ -88,12 +92,12 @@ class _Conversion:
 
 
 class _Converted(LazyTensor):
-    """One result of a conversion. To read any part of it, all of its sources are read."""
+    """One result of a conversion that needs values. To read any part of it, all of its sources are read."""
 
     def __init__(self, conversion: _Conversion, name: str, outline: Tensor) -> None:
         self._conversion, self._name = conversion, name
         self.shape, self.dtype = outline.shape, outline.dtype
 
     @override
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._conversion.read()[self._name][index]
+    def _fill(self, target: Tensor, index: Region) -> None:
+        target.copy_(self._conversion.read()[self._name][index])

@@ -11,6 +11,7 @@ from typing import Any
 from fabric._checkpoint.format import safetensors_file, single_file
 from fabric._checkpoint.load import reading
 from fabric._checkpoint.sharded import manifest
+from fabric._core.process import progress_bar
 from fabric._storage.paths import StoragePath, damaged, wrap_errors
 from fabric.errors import CheckpointError, CheckpointNotFoundError, ConfigError
 
@@ -55,7 +56,7 @@ class WeightFiles:
             return _open_file(self.entry, weights_only, verify and rank == 0)
         listed: dict[str, Any] = {}
         unlisted: dict[str, Any] = {}
-        for number, (name, keys) in enumerate(self.parts.items()):
+        for number, (name, keys) in enumerate(progress_bar.track("Checking", self.parts.items())):
             file = self.entry.parent / name
             content = _open_file(file, weights_only, verify and number % ranks == rank)
             if absent := [key for key in keys if not isinstance(content, Mapping) or key not in content]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
+from fabric._core.process import progress_bar
 from fabric._core.tensors import quantized, shards, torch_private
 from fabric._core.tensors.flat import as_bytes
 from fabric._core.tensors.torch_private import buffer_slots, parameter_slots
@@ -227,7 +228,7 @@ def materialize(
     empty_weights.allocate_unsharded(module, allocate)
     with keep_tied(module):
         torch_private.map_module_tensors(module, allocate)
-    comm.run_or_raise_all(lambda: _read_shards(reads))
+    comm.run_or_raise_all(lambda: _read_shards(reads, comm.rank))
     packed = empty_weights.by_parameter(module)  # which are new ones now
     for slot in written:
         parameter, values = parameter_in(slot), _from_rank_zero(slot, sources[slot], device, comm)
@@ -257,9 +258,10 @@ def _agree(
     return reads, [slot for slot, written in zip(slots, is_written, strict=True) if written and slot not in reads]
 
 
-def _read_shards(reads: dict[Slot, DirectRead]) -> None:
-    for slot, read in reads.items():
-        read(parameter_in(slot))
+def _read_shards(reads: dict[Slot, DirectRead], rank: int) -> None:
+    with progress_bar.showing(rank):
+        for slot in progress_bar.track("Loading", reads, lambda slot: parameter_in(slot).numel()):
+            reads[slot](parameter_in(slot))
 
 
 def _from_rank_zero(slot: Slot, source: DeferredTensor, device: torch.device, comm: Communicator) -> Tensor:

@@ -1,4 +1,4 @@
-"""CRC-32 checksums of files, made while they are written or read."""
+"""CRC-32 checksums of files, made while they are written."""
 
 import zlib
 from typing import IO, Any
@@ -30,11 +30,3 @@ class Writer:
 
     def flush(self) -> None:
         """torch.save asks for this. The file is flushed when it is closed."""
-
-
-def checksum(file: IO[bytes], size: int) -> int:
-    """The CRC-32 of the next `size` bytes."""
-    crc32 = 0
-    while size > 0 and (block := file.read(min(_BLOCK, size))):
-        crc32, size = zlib.crc32(block, crc32), size - len(block)
-    return crc32

@@ -86,7 +86,7 @@ def test_consolidate(tmp_path):
 
     JOBS["fsdp3"].run(save)
     expected, output = alone().load(tmp_path / "a"), tmp_path / "a.consolidated"
-    assert "Reading" in run("consolidate", f"{tmp_path / 'a'}/")
+    assert "Wrote" in run("consolidate", f"{tmp_path / 'a'}/")
     saved = torch.load(output, weights_only=True)
     assert saved["optimizer"].pop("param_groups") == expected["optimizer"].pop("param_groups")
     assert len(saved.pop("__fabric__")["ranks"]) == 3

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from fabric import Fabric
-from fabric._checkpoint.format import safetensors_file
+from fabric._checkpoint.format import safetensors_file, stored_tensor
 from fabric._parallel.placement import is_deferred
 from fabric._setup import replay
 from fabric.errors import (
@@ -100,13 +100,13 @@ def test_a_folder_or_its_index_loads_before_or_after_set_up(job, tmp_path):
 @contextmanager
 def counting_reads():
     """The size of each read from a safetensors file."""
-    sizes, read_into = [], safetensors_file._File.read_into
+    sizes, read_into = [], stored_tensor.OpenFile.read_into
 
     def counted(file, buffer, start):
         sizes.append(len(buffer))
         read_into(file, buffer, start)
 
-    with mock.patch.object(safetensors_file._File, "read_into", counted):
+    with mock.patch.object(stored_tensor.OpenFile, "read_into", counted):
         yield sizes
 
 
@@ -167,7 +167,7 @@ def test_a_model_that_is_loaded_before_set_up_can_be_changed_and_outlives_its_fi
 def test_parts_of_a_tensor_are_read_in_blocks(tmp_path):
     state = {"cube": torch.arange(210.0).view(7, 5, 6), "scalar": torch.tensor(True), "empty": torch.zeros(0, 3)}
     safetensors.save_file(state, tmp_path / "a.safetensors")
-    with mock.patch.object(safetensors_file, "_LOCAL_BLOCK", 250):
+    with mock.patch.object(stored_tensor, "_LOCAL_BLOCK", 250):
         stored = safetensors_file.open_tensors(safetensors_file.StoragePath.of(tmp_path / "a.safetensors"))
     assert_same({name: tensor[...] for name, tensor in stored.items()}, state)
     index, target = (slice(1, 6), slice(2, 4), slice(0, 6)), torch.empty(5, 2, 6, dtype=torch.float64)
@@ -334,7 +334,7 @@ def test_the_usual_mistakes_are_told_a_way_that_works(folder, tmp_path, monkeypa
 
 @on_ranks(["fsdp2"])
 def test_a_read_that_fails_later_on_one_rank_says_so_on_all(fabric, folder):
-    model, read_into = fabric.setup(tiny_lm(2)), safetensors_file.StoredTensor.read_into
+    model, read_into = fabric.setup(tiny_lm(2)), stored_tensor.StoredTensor.read_into
 
     def failing(stored, target, index):
         if fabric.global_rank == 1 and stored.shape == (8, 16):
@@ -342,7 +342,7 @@ def test_a_read_that_fails_later_on_one_rank_says_so_on_all(fabric, folder):
         read_into(stored, target, index)
 
     partly = pytest.raises(CheckpointError, match="partly loaded, since 'blocks.*down.weight'.*Input/output error")
-    with mock.patch.object(safetensors_file.StoredTensor, "read_into", failing), partly:
+    with mock.patch.object(stored_tensor.StoredTensor, "read_into", failing), partly:
         fabric.load_raw(folder, model)
 
 

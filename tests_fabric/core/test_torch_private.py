@@ -520,6 +520,11 @@ def test_exporting_is_told_from_compiling():
     assert torch.export.export(Adds(), (zero,)).module()(zero) == 1
 
 
+def test_the_function_that_a_pickle_names_for_a_tensor():
+    function = torch.ones(2).__reduce_ex__(2)[0]
+    assert (function.__module__, function.__name__) == torch_private.TENSOR_IN_PICKLE
+
+
 def test_every_name_is_tested_here():
     tested = {node.attr for node in ast.walk(ast.parse(Path(__file__).read_text())) if isinstance(node, ast.Attribute)}
     defined = re.findall(r"^(?:def |class |    def )?([a-zA-Z]\w*)(?:\(| = )", PRIVATE_FILE.read_text(), re.MULTILINE)

@@ -6,19 +6,14 @@ it either maps the file, whose pages then count as memory of the process, or rea
 """
 
 import json
-import math
-import weakref
 import zlib
 from typing import Any
 
 import torch
-from torch import Tensor
-from typing_extensions import override
 
-from fabric._checkpoint.format.lazy_tensor import LazyTensor
-from fabric._core.tensors.flat import as_bytes
-from fabric._storage.paths import StoragePath, damaged, wrap_errors
-from fabric.errors import CheckpointError
+from fabric._checkpoint.format import verifying
+from fabric._checkpoint.format.stored_tensor import OpenFile, StoredTensor
+from fabric._storage.paths import StoragePath, damaged
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -45,18 +40,16 @@ DTYPES = {
 CHECKSUMS = "fabric_crc32"
 """The key of the metadata that has eight hex digits for each tensor, in the order of their names."""
 _MAX_HEADER = 2**25
-_LOCAL_BLOCK, _REMOTE_BLOCK = 2**22, 2**26
-"""The most bytes in one read, unless they go straight to their destination. A request to a server takes longer."""
 
 
-def open_tensors(place: StoragePath) -> dict[str, "StoredTensor"]:
+def open_tensors(place: StoragePath) -> dict[str, StoredTensor]:
     """The file's tensors, still on disk."""
     return open_with_metadata(place)[0]
 
 
-def open_with_metadata(place: StoragePath) -> tuple[dict[str, "StoredTensor"], dict[str, str]]:
+def open_with_metadata(place: StoragePath) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """The file's tensors, still on disk, and the strings that its writer has added."""
-    file, size = _File(place), place.size()
+    file, size = OpenFile(place), place.size()
     length = int.from_bytes(file.read(0, 8), "little") if size >= 8 else 0
     if length > _MAX_HEADER:
         raise damaged(place, f"its header has {length:,} bytes, and the limit is {_MAX_HEADER:,}")
@@ -80,7 +73,7 @@ def open_with_metadata(place: StoragePath) -> tuple[dict[str, "StoredTensor"], d
     return tensors, metadata
 
 
-def _stored_tensor(file: "_File", data_start: int, entry: dict[str, Any]) -> "StoredTensor":
+def _stored_tensor(file: OpenFile, data_start: int, entry: dict[str, Any]) -> StoredTensor:
     begin, end = entry["data_offsets"]
     tensor = StoredTensor(file, data_start + begin, torch.Size(entry["shape"]), DTYPES[entry["dtype"]])
     if type(begin) is not int or min(tensor.shape, default=0) < 0 or end - begin != tensor.nbytes:
@@ -93,9 +86,14 @@ def verify(place: StoragePath) -> bool:
     tensors, metadata = open_with_metadata(place)
     if CHECKSUMS not in metadata:
         return False
-    digits = str(metadata[CHECKSUMS])
-    for number, (name, tensor) in enumerate(sorted(tensors.items())):
-        if f"{tensor.checksum(name):08x}" != digits[8 * number : 8 * (number + 1)]:
+    digits, names = str(metadata[CHECKSUMS]), sorted(tensors)
+
+    def checksum(name: str) -> int:
+        return tensors[name].checksum(first_checksum(name, tensors[name].dtype, tensors[name].shape))
+
+    sums = verifying.checksums(place, checksum, names, lambda name: tensors[name].nbytes)
+    for number, name in enumerate(names):
+        if f"{sums[number]:08x}" != digits[8 * number : 8 * (number + 1)]:
             raise damaged(place, f"the checksum of its tensor {name!r} does not match")
     return True
 
@@ -103,89 +101,3 @@ def verify(place: StoragePath) -> bool:
 def first_checksum(name: str, dtype: torch.dtype, shape: torch.Size) -> int:
     """The value that a tensor's CRC-32 starts from, so that it covers the tensor's entry in the header too."""
     return zlib.crc32(json.dumps([name, str(dtype), list(shape)]).encode())
-
-
-class _File:
-    """A local file stays open, so its tensors can be read even after it has been deleted or replaced."""
-
-    def __init__(self, place: StoragePath) -> None:
-        self._place = place
-        self.block_size = _LOCAL_BLOCK if place.local else _REMOTE_BLOCK
-        self._handle: Any = None
-        if place.local:
-            self._handle = place.open(buffering=0)
-            weakref.finalize(self, self._handle.close)
-
-    def read(self, start: int, length: int) -> bytearray:
-        data = bytearray(length)
-        self.read_into(memoryview(data), start)
-        return data
-
-    def read_into(self, buffer: memoryview, start: int) -> None:
-        with wrap_errors("read", self._place):
-            while buffer:
-                count = self._read_some(buffer, start)
-                if not count:
-                    raise damaged(self._place, f"it ends at byte {start}, so it has changed since it was opened")
-                buffer, start = buffer[count:], start + count
-
-    def _read_some(self, buffer: memoryview, start: int) -> int:
-        if self._handle is not None:
-            self._handle.seek(start)
-            return self._handle.readinto(buffer) or 0
-        length = min(len(buffer), self.block_size)
-        data = self._place.read(start, length)
-        if len(data) > length:
-            raise CheckpointError(f"The server of {self._place} sends only whole files. Download it first.")
-        buffer[: len(data)] = data
-        return len(data)
-
-
-class StoredTensor(LazyTensor):
-    """One tensor of a safetensors file. Of its bytes, only the rows that are asked for are read."""
-
-    def __init__(self, file: _File, start: int, shape: torch.Size, dtype: torch.dtype) -> None:
-        self._file, self.start = file, start
-        self.shape, self.dtype = shape, dtype
-        self.nbytes = math.prod(shape) * dtype.itemsize
-
-    def checksum(self, name: str) -> int:
-        """The CRC-32 of the tensor, if it has this name."""
-        checksum = first_checksum(name, self.dtype, self.shape)
-        buffer = memoryview(bytearray(min(self.nbytes, self._file.block_size)))
-        for offset in range(0, self.nbytes, self._file.block_size):
-            block = buffer[: self.nbytes - offset]
-            self._file.read_into(block, self.start + offset)
-            checksum = zlib.crc32(block, checksum)
-        return checksum
-
-    @override
-    def __getitem__(self, index: Any) -> Tensor:
-        wanted = tuple(slice(0, size) for size in self.shape) if index is ... else tuple(index)
-        result = torch.empty([span.stop - span.start for span in wanted], dtype=self.dtype, device="cpu")
-        self.read_into(result, wanted)
-        return result
-
-    @override
-    def read_into(self, target: Tensor, index: tuple[slice, ...]) -> None:
-        if target.numel() == 0:
-            return
-        if not self.shape:
-            target, index = target.view(1), (slice(0, 1),)
-        if target.device.type == "xla":  # where each write to a part would be an operation of the graph
-            target.copy_(self[index])
-            return
-        rows, row_shape = index[0], self.shape[1:]
-        row_bytes = math.prod(row_shape) * self.dtype.itemsize
-        if target.is_cpu and target.dtype == self.dtype and target.is_contiguous() and target.shape[1:] == row_shape:
-            self._read_bytes(target, rows.start * row_bytes)
-            return
-        rows_per_block = min(len(target), max(1, self._file.block_size // row_bytes))
-        buffer = torch.empty((rows_per_block, *row_shape), dtype=self.dtype, device="cpu")
-        for first in range(0, len(target), rows_per_block):
-            block = buffer[: len(target) - first]
-            self._read_bytes(block, (rows.start + first) * row_bytes)
-            target[first : first + len(block)].copy_(block[(slice(None), *index[1:])])
-
-    def _read_bytes(self, target: Tensor, offset: int) -> None:
-        self._file.read_into(as_bytes(target).numpy().data, self.start + offset)

@@ -13,7 +13,7 @@ from fabric._checkpoint.format import safe_values, safetensors_file
 from fabric._checkpoint.format.nesting import check_nesting
 from fabric._checkpoint.format.single_file_writer import COMMENT_LENGTH, MARK
 from fabric._checkpoint.format.tensors import read_all
-from fabric._storage.checksums import checksum
+from fabric._checkpoint.format.verifying import checksum
 from fabric._storage.paths import StoragePath, damaged
 from fabric.errors import CheckpointError, DamagedCheckpointError
 
@@ -45,9 +45,8 @@ def verify(place: StoragePath) -> bool:
     with place.open() as file:
         if not has_checksum(place):
             return _verify_zip(place, file)
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        if b"%b%08x" % (MARK, checksum(file, size - COMMENT_LENGTH)) != file.read():
+        size = file.seek(max(file.seek(0, os.SEEK_END) - COMMENT_LENGTH, 0))
+        if b"%b%08x" % (MARK, checksum(place, size)) != file.read():
             raise damaged(place, "its checksum does not match its contents")
     return True
 

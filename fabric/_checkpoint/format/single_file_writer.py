@@ -11,32 +11,32 @@ from fabric._storage.paths import StoragePath
 
 MARK = b"fabric crc32 "
 COMMENT_LENGTH = len(MARK) + 8
+_MOST_HELD = 2**17
 
 
 def write(place: StoragePath, tree: Any) -> None:
     """Write the file, replacing any that is there."""
     check_nesting(tree)
     with place.replace() as writer:
-        torch.save(tree, _WithoutCommentLength(writer))  # type: ignore[arg-type]
-        writer.write(struct.pack("<H", COMMENT_LENGTH))
+        torch.save(tree, file := _HoldingBack(writer))  # type: ignore[arg-type]
+        writer.write(file.held[:-2] + struct.pack("<H", COMMENT_LENGTH))
         writer.write(b"%b%08x" % (MARK, writer.crc32))
 
 
-class _WithoutCommentLength:
-    """Passes on all but the last two bytes: the length of the zip's comment, which torch writes as zero."""
+class _HoldingBack:
+    """Joins torch's many small writes, and keeps at least the last two bytes: the length of the zip's comment."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._held = writer, b""
+        self._writer, self.held = writer, bytearray()
 
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        if len(view) < 2:
-            self._held += view
+    def write(self, data: memoryview) -> int:
+        if len(data) + len(self.held) < _MOST_HELD or len(data) < 2:
+            self.held += data
         else:
-            self._writer.write(self._held)
-            self._writer.write(view[:-2])
-            self._held = bytes(view[-2:])
-        return len(view)
+            self._writer.write(self.held)
+            self._writer.write(data[:-2])
+            self.held = bytearray(data[-2:])
+        return len(data)
 
     def flush(self) -> None:
         pass

@@ -5,7 +5,6 @@ or any other picklable object. Pickle finds the tensors in those, and the last p
 number in the order in which pickle meets it.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -46,10 +45,14 @@ def map_with_paths(function: Callable[[tree.Path, Any], Any], node: Any, path: t
         return _map_inside_object(function, node, path)
     changed = False
     for position, (key, value) in enumerate(items):
-        if type(value) not in SCALARS and not is_flat(value):
+        if type(value) is Tensor:  # the common case, without a further call
+            mapped = function((*path, key), value)
+        elif type(value) in SCALARS or is_flat(value):
+            continue
+        else:
             mapped = map_with_paths(function, value, (*path, key))
-            items[position] = key, mapped
-            changed = changed or mapped is not value
+        if mapped is not value:
+            items[position], changed = (key, mapped), True
     return tree.rebuild(node, items) if changed else node
 
 
@@ -75,8 +78,14 @@ def by_path(node: Any, path: tree.Path = ()) -> dict[tree.Path, Any]:
 
 def map_once(function: Callable[[Any], Any], node: Any) -> Any:
     """Replace each tensor with `function(tensor)`. Tied weights are mapped once, and so stay one tensor."""
-    cached = functools.cache(function)  # tensors hash by identity
-    return map_with_paths(lambda _, tensor: cached(tensor), node)
+    mapped: dict[int, tuple[Any, Any]] = {}
+
+    def once(_: tree.Path, tensor: Any) -> Any:
+        if id(tensor) not in mapped:
+            mapped[id(tensor)] = tensor, function(tensor)  # the tensor is kept, so that no other gets its id
+        return mapped[id(tensor)][1]
+
+    return map_with_paths(once, node)
 
 
 def to_device(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:

@@ -12,7 +12,7 @@ backed up, and its keys are checked once that code has run.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._checkpoint.format import tensors
-from fabric._checkpoint.format.lazy_tensor import LazyTensor
+from fabric._checkpoint.format.lazy_tensor import LazyTensor, size_of
 from fabric._checkpoint.load.restorer import Restorer
 from fabric._checkpoint.load.staging import Source, Staged, is_on_device
 from fabric._checkpoint.load.ties import check_ties
 from fabric._checkpoint.state.capture import live_state_dict, without_compile_prefix
 from fabric._checkpoint.state.metrics import metric_states
 from fabric._checkpoint.state.views import memory_key
+from fabric._core.process import progress_bar
 from fabric._core.tensors import quantized, shards, torch_private, tree
 from fabric._core.tensors.torch_private import without_wrapper_names
 from fabric._parallel.placement import is_deferred, is_empty
@@ -126,7 +127,10 @@ class ModuleRestorer(Restorer):
         torch_private.copy_state_dict_metadata(self._saved, self._values)
         registered = {_local_memory_key(tensor) for tensor in (*module.parameters(), *module.buffers())}
         live = metric_states(module) | live
-        for key, value in found.items():
+        entries: Iterable[tuple[str, Any]] = found.items()
+        if not self._streams:
+            entries = progress_bar.track("Reading weights", found.items(), lambda entry: size_of(entry[1]))
+        for key, value in entries:
             has_own_code = str(key).startswith(with_own_code)
             is_registered = isinstance(live.get(key), Tensor) and _local_memory_key(live[key]) in registered
             if has_own_code and not is_registered:  # extra state, which that code keeps on the device that it is given
@@ -208,7 +212,8 @@ class ModuleRestorer(Restorer):
         return result if isinstance(result, tuple) else ([], [])
 
     def _fill_from_file(self) -> None:
-        for target, key in {self.targets[key]: key for key in self._unread}.items():  # a tied weight is read once
+        keys = {self.targets[key]: key for key in self._unread}  # a tied weight is read once
+        for target, key in progress_bar.track("Loading", keys.items(), lambda entry: size_of(entry[0])):
             if self._waits_for_set_up(target):
                 from fabric._setup.deferred import load_later
 

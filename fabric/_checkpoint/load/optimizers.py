@@ -23,6 +23,7 @@ from fabric._checkpoint.load.restorer import Restorer
 from fabric._checkpoint.load.staging import Source, Staged, is_on_device
 from fabric._checkpoint.state.capture import KERNEL_OPTIONS
 from fabric._checkpoint.state.zero_shards import is_share_of_rank_zero
+from fabric._core.process import progress_bar
 from fabric._core.tensors import quantized, tree
 from fabric._parallel.optimizers.step import optimizers_in, state_of
 from fabric._step.optimizer import find_record
@@ -69,7 +70,7 @@ class OptimizerRestorer(Restorer):
             for name in lacking_options:  # only with strict=False. Without them it could not step
                 group.setdefault(name, live_group[name])
 
-        for index, values in saved["state"].items():
+        for index, values in progress_bar.track("Reading optimizer state", saved["state"].items()):
             at, parameter = (*path, "state", index), parameters.get(index)
             if parameter is None:
                 self._state[index] = source.stage(values, state_of(optimizer).get(index), at)

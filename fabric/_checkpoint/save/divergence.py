@@ -15,11 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from fabric._core.tensors import shards, torch_private
+from fabric._core.tensors.flat import as_bytes
 from fabric._step.module import original
 from fabric.strategies import Strategy
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
 _MIN_CHUNK, _MAX_CPU_CHUNK, _MAX_DEVICE_CHUNK = 2**8, 2**17, 2**22
+_MAX_HASHED_BYTES = 2**14
+"""A CPU tensor of up to this size is hashed as it is, which takes less time than starting the sum."""
 
 
 def diverged_parameters(module: nn.Module, strategy: Strategy) -> list[str]:
@@ -68,7 +71,9 @@ def checksums(named: Mapping[Any, Tensor]) -> dict[Any, bytes]:
     by_device = defaultdict(list)
     for name, tensor in named.items():
         for dense in dense_parts(tensor):
-            if dense.numel():
+            if dense.is_cpu and 0 < dense.nbytes <= _MAX_HASHED_BYTES:
+                hashes[name].update(as_bytes(dense.resolve_neg().contiguous()).numpy().data)
+            elif dense.numel():
                 by_device[dense.device].append((name, dense))
     for device, parts in by_device.items():
         # The temporaries take 16 bytes an element, so this keeps them below the size of the largest gradient.

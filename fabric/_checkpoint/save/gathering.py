@@ -17,7 +17,7 @@ def gather_to_rank_zero(saved: Any, is_rank_zero: bool, background: bool) -> Any
 
     def gather(tensor: Tensor) -> Tensor:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
-        return tensor if background and is_plain else gather_tensor(tensor, is_rank_zero)
+        return tensor if is_plain and (background or tensor.is_cpu) else gather_tensor(tensor, is_rank_zero)
 
     gathered = tensors.map_once(gather, saved)
     return gathered if is_rank_zero else None

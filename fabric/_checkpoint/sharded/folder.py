@@ -22,7 +22,7 @@ from fabric._checkpoint.format.lazy_tensor import LazyTensor
 from fabric._checkpoint.format.nesting import check_nesting
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero
-from fabric._checkpoint.sharded import commit_protocol, manifest, shard_index, shard_owners
+from fabric._checkpoint.sharded import commit_protocol, manifest, saved_shards, shard_index, shard_owners
 from fabric._comm.communicator import Communicator
 from fabric._core.tensors import shards, tree
 from fabric._storage import pointers
@@ -206,9 +206,7 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], rank: int
     def lazy_tensor(name: str) -> LazyTensor:
         if name not in index:
             raise damaged(folder / manifest.METADATA, f"it lacks the tensor {name!r}")
-        shape, dtype, locations = index[name]
-        stored = [(shard.bounds, folder / shard.file, shard.start, shard.length) for shard in locations]
-        return LazyTensor(folder, shape, dtype, stored)
+        return saved_shards.lazy_tensor(folder, *index[name])
 
     def resolve(node: Any) -> Any:
         if type(node) is dict and node.keys() == {_REFERENCE}:

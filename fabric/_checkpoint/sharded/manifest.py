@@ -8,9 +8,10 @@ import re
 import zlib
 from typing import Any
 
+from fabric._checkpoint.format.verifying import checksum
 from fabric._checkpoint.format.version import VERSION, check_version
+from fabric._core.process import progress_bar
 from fabric._storage import pointers
-from fabric._storage.checksums import checksum
 from fabric._storage.paths import StoragePath, damaged
 from fabric.errors import IncompleteCheckpointError
 
@@ -89,15 +90,15 @@ def file(folder: StoragePath, manifest: dict[str, Any], name: str) -> StoragePat
 def verify(folder: StoragePath, rank: int, ranks: int) -> None:
     """Raise if a file is damaged. The ranks divide the files among them."""
     manifest = read(folder)
-    for name in list(manifest["files"])[rank::ranks]:
+    sizes = {name: sums["size"] for name, sums in list(manifest["files"].items())[rank::ranks]}
+    for name in progress_bar.track("Checking", sizes, sizes.__getitem__):
         if not is_intact(folder, manifest, name):
             raise damaged(folder / name, "its checksum does not match its contents")
 
 
 def is_intact(folder: StoragePath, manifest: dict[str, Any], name: str) -> bool:
     """Whether one of the manifest's files has its checksum."""
-    with file(folder, manifest, name).open() as data:
-        return checksum(data, manifest["files"][name]["size"]) == manifest["files"][name]["crc32"]
+    return checksum(file(folder, manifest, name), manifest["files"][name]["size"]) == manifest["files"][name]["crc32"]
 
 
 def holds_checkpoint(folder: StoragePath) -> bool:

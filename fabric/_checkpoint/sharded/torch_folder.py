@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from fabric._checkpoint.format import nesting, safe_values
-from fabric._checkpoint.format.lazy_tensor import LazyTensor
-from fabric._checkpoint.sharded import manifest, shard_index
+from fabric._checkpoint.sharded import manifest, saved_shards, shard_index
 from fabric._storage.paths import StoragePath, damaged
 from fabric.errors import CheckpointError, DamagedCheckpointError
 
@@ -34,9 +33,8 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], weights_o
     index = _read_index(folder)
     _check_files(folder, index)
     saved: dict[Any, Any] = {}
-    for name, (shape, dtype, locations) in index.tensors.items():
-        stored = [(shard.bounds, folder / shard.file, shard.start, shard.length) for shard in locations]
-        _insert(saved, index.paths.get(name, (name,)), LazyTensor(folder, shape, dtype, stored))
+    for name, entry in index.tensors.items():
+        _insert(saved, index.paths.get(name, (name,)), saved_shards.lazy_tensor(folder, *entry))
     for name, location in index.values.items():
         _insert(saved, index.paths.get(name, (name,)), _Value(_read_value(folder, name, location, weights_only)))
     saved = _unflattened(saved)

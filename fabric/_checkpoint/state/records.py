@@ -41,6 +41,8 @@ def layouts(saved: dict[str, Any], rank_device: torch.device) -> dict[str, dict[
     """The device and the sharding of each tensor that is not a plain CPU tensor, by the `repr` of its path."""
     found = {}
     for path, tensor in tensors.by_path(saved).items():
+        if type(tensor) is torch.Tensor and tensor.is_cpu:
+            continue
         layout: dict[str, Any] = {}
         if tensor.device.type == rank_device.type != "cpu" and rank_device.index in (None, tensor.device.index):
             layout["device"] = RANK_DEVICE

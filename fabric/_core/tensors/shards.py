@@ -82,7 +82,8 @@ def shard_like(values: Any, template: Any, device: torch.device | None = None) -
 
     Only this rank's shard of `values` is read.
     """
-    part = values[slices(shard_bounds(template))].to(device or to_local(template).device, copy=True).contiguous()
+    part = values[slices(shard_bounds(template))]  # which is new memory already if they are lazy
+    part = part.to(device or to_local(template).device, copy=isinstance(values, Tensor)).contiguous()
     return torch_private.dtensor_like(template, part)
 
 

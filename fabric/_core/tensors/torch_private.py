@@ -153,6 +153,10 @@ def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
     return DTensor._op_dispatcher._custom_op_handlers
 
 
+TENSOR_IN_PICKLE = ("torch._utils", "_rebuild_tensor_v2")
+"""The function that `torch.save` names for a plain tensor."""
+
+
 # Modules
 
 MODULE_CONVERSION = "_apply"
