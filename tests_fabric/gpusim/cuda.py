@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import weakref
 from types import SimpleNamespace
 
 from tests_fabric.gpusim import visible_devices
@@ -37,6 +38,28 @@ class _Event(C.Event):
 
     def __new__(cls, external=False, **options):
         return super().__new__(cls, "cuda", **options)
+
+
+class _Graph:
+    """A CUDA graph that only remembers whether it has captured a collective. What it captures runs at once."""
+
+    capturing = None
+    holding_collectives = weakref.WeakSet()
+
+    def __new__(cls, keep_graph=False):
+        return super().__new__(cls)
+
+    def capture_begin(self, **options):
+        _Graph.capturing = self
+
+    def capture_end(self):
+        _Graph.capturing = None
+
+    def replay(self):
+        raise NotImplementedError("gpusim cannot replay a CUDA graph")
+
+    def reset(self):
+        _Graph.holding_collectives.discard(self)
 
 
 def _current():
@@ -105,11 +128,11 @@ def add_bindings():
         _cudart=SimpleNamespace(),
         _CudaStreamBase=_Stream,
         _CudaEventBase=_Event,
-        _CUDAGraph=type("_CUDAGraph", (), {}),
+        _CUDAGraph=_Graph,
         _graph_pool_handle=None,
         _cuda_CUDAAllocator_AllocatorState=None,
         _set_cached_tensors_enabled=lambda enabled: None,
-        _cuda_isCurrentStreamCapturing=lambda: False,
+        _cuda_isCurrentStreamCapturing=lambda: _Graph.capturing is not None,
         _nccl_version=lambda: 2 << 32 | 27 << 16,
         _nccl_version_suffix=lambda: b"",
         _cuda_init=_init,

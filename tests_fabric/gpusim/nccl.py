@@ -10,6 +10,7 @@ made it, and calls that do not match raise an error instead of hanging.
 import functools
 import json
 import warnings
+import weakref
 from datetime import timedelta
 
 import torch
@@ -35,6 +36,8 @@ _REDUCTIONS = {
     "BXOR": torch.bitwise_xor,
 }
 _HEADER_BYTES = 128
+_first_devices = weakref.WeakKeyDictionary()
+"""For each process group, the index of the device of its first call."""
 _library = torch.library.Library("c10d", "IMPL")
 
 
@@ -67,6 +70,9 @@ class Call:
         self.rank, self.size = group.rank(), group.size()
         self.sockets = group._get_backend(self.device)
         self.is_nccl = group.name() != "gloo"  # gloo takes GPU tensors too, with fewer rules
+        _first_devices.setdefault(group, self.device.index)
+        if self.is_nccl and (graph := getattr(torch._C._CUDAGraph, "capturing", None)):
+            graph.holding_collectives.add(graph)
         self.outputs = outputs
         self.op = op
         self.reduction = None if op is None else _REDUCTION_NAMES[op.op()]
@@ -83,7 +89,7 @@ class Call:
             own_stream.wait_stream(self.stream)
             self.stream = own_stream
             for tensor in (*inputs, *outputs):
-                tensor.record_stream(own_stream)
+                torch.ops.gpusim.hold_for_stream(tensor, own_stream)
         with self.stream:
             self.inputs = [torch.ops.gpusim.host_view(tensor, False, name) for tensor in inputs]
             self.results = [torch.ops.gpusim.host_view(tensor, True, name) for tensor in outputs]
@@ -228,6 +234,9 @@ def alltoall_base_(output, given, group, output_sizes, input_sizes, async_op=Tru
 
 
 def barrier(tensor, group, device_ids, async_op=True, timeout=-1):
+    unboxed = dist.ProcessGroup.unbox(group)
+    if DEVICE_TYPE == "cuda" and unboxed.name() != "gloo" and not device_ids and not unboxed.bound_device_id:
+        device_ids = [_first_devices.get(unboxed, dist.get_rank() % len(visible_devices()))]  # as torch guesses
     token = torch.zeros(1, device=torch.device(DEVICE_TYPE, *device_ids[:1]))
     call = Call("barrier", group, [token], [token], False)
     work = call.finish(call.exchange(call.inputs[0])[:1])
@@ -242,10 +251,17 @@ _KERNELS = [
 ]
 
 
+def _shutdown(group, shutdown=dist.ProcessGroup.shutdown):
+    if group.name() != "gloo" and torch._C._CUDAGraph.holding_collectives:
+        raise dist.DistBackendError("gpusim: NCCL would wait until the CUDA graphs that hold its calls are gone")
+    shutdown(group)
+
+
 def install():
     if DEVICE_TYPE == "cuda":
         c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
         c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
+        dist.ProcessGroup.shutdown = _shutdown
         dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP's timer for CUDA is in the CUDA build alone
     else:
         dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=[DEVICE_TYPE])

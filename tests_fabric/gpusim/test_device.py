@@ -1,6 +1,11 @@
 """The simulated device behaves like a GPU, and catches the mistakes that it claims to catch."""
 
+import faulthandler
+import gc
 import io
+import os
+import resource
+import signal
 
 import pytest
 import torch
@@ -100,6 +105,39 @@ def test_writing_to_pinned_memory_during_a_copy_is_an_error():
     pinned.zero_()
     with pytest.raises(RuntimeError, match="pinned memory"):
         torch.accelerator.synchronize()
+
+
+def test_pinned_blocks_are_rounded_up_to_a_power_of_two():
+    gc.collect()
+    before = torch.ops.gpusim.pinned_bytes()
+    pinned = torch.empty(1025, dtype=torch.uint8, pin_memory=True)
+    assert torch.ops.gpusim.pinned_bytes() - before == 2048 > pinned.nbytes
+
+
+def test_a_factor_on_the_device_is_rounded_to_the_tensors_dtype():
+    small, factor = torch.full((2,), 2.0**-10, dtype=torch.float16, device=GPU), torch.tensor(2.0**16)
+    assert (small * factor).tolist() == [64, 64] and (small * factor.to(GPU)).isinf().all()
+    torch._foreach_mul_([small], factor.to(GPU))
+    assert small.isinf().all()
+
+
+def _status_of_child_that_frees(holder):
+    if not (child := os.fork()):
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        holder.clear()
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_aborts_if_it_frees_what_another_stream_has_used():
+    holder = [torch.ones(3, device=GPU)]
+    assert _status_of_child_that_frees(holder) == 0
+    holder[0].record_stream(torch.Stream(GPU))
+    assert _status_of_child_that_frees(holder) == -signal.SIGABRT
+    holder = [torch.ones(3, device=GPU).to("cpu", non_blocking=True)]
+    torch.accelerator.synchronize()
+    assert _status_of_child_that_frees(holder) == -signal.SIGABRT
 
 
 def test_it_has_a_generator_of_its_own():

@@ -92,3 +92,23 @@ def _ddp_and_fsdp(device, size):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ddp_and_fsdp_match_the_cpu(size, tmp_path):
     launch(_ddp_and_fsdp, size, tmp_path)
+
+
+def _graph_and_barrier(device, size):
+    torch.accelerator.set_device_index(2 + device.index)
+    dist.barrier()
+    assert torch._C._cuda_hasPrimaryContext(device.index)
+
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    dist.all_reduce(torch.ones(1, device=device))
+    graph.capture_end()
+    with pytest.raises(dist.DistBackendError, match="CUDA graphs"):
+        dist.destroy_process_group()
+
+
+@pytest.mark.cuda
+def test_a_first_barrier_guesses_its_gpu_and_a_graph_keeps_nccl_from_shutting_down(tmp_path):
+    if torch.cuda.device_count() < 4:
+        pytest.skip("too few GPUs")
+    launch(_graph_and_barrier, 2, tmp_path)

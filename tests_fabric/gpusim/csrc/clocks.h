@@ -53,6 +53,7 @@ struct Block {
   int lane;  // -1 for pinned host memory
   std::deque<Use> uses;
   std::set<int> recorded;  // the lanes that were passed to record_stream
+  bool frees_by_event = false;  // torch records an event when it frees this block, which is a call of CUDA
 };
 
 // A non-blocking copy to or from pinned memory, which the host has not waited for.
@@ -71,6 +72,7 @@ struct State {
   std::deque<Transfer> transfers;
   int64_t allocated[MAX_DEVICES] = {};
   int64_t peak[MAX_DEVICES] = {};
+  int64_t pinned = 0;   // the bytes of pinned memory that are in use
   int64_t touched = 0;  // a bit for each device on which this process has allocated
   int64_t next_stream = 0;
   int64_t polls = 0;                   // how often the host has asked whether an event has finished

@@ -56,7 +56,7 @@ extern "C" void gpusim_install(int as_cuda, int count) {
   aten.impl("_reshape_alias", at::native::_reshape_alias).impl("unfold", at::native::unfold);
   aten.impl("view_as_real", at::native::view_as_real).impl("view_as_complex", at::native::view_as_complex);
   aten.impl("is_set_to", at::native::is_set_to);
-  aten.impl("record_stream", [](Tensor& t, Stream on) { record_stream(t.storage().data(), on); });
+  aten.impl("record_stream", [](Tensor& t, Stream on) { record_stream(t.storage().data(), on, true); });
 
   // What the Python half of the simulator calls, as torch.ops.gpusim.*
   auto& own = *new Library(Library::DEF, "gpusim", std::nullopt, __FILE__, __LINE__);
@@ -67,6 +67,8 @@ extern "C" void gpusim_install(int as_cuda, int count) {
   own.def("resize_storage", [](const Tensor& t, int64_t size) { resize_storage(t.storage(), size); });
   own.def("generator", [](int64_t device) { return default_generator(device); });
   own.def("premultiplier(Any op) -> float", CppFunction::makeFromBoxedFunction<premultiplier>());
+  own.def("hold_for_stream", [](const Tensor& t, Stream on) { record_stream(t.storage().data(), on); });
+  own.def("pinned_bytes", [] { return sim.pinned; });
   own.def("touched", [] { return sim.touched; });
   own.def("sync_mode", [](int64_t mode) { return mode < 0 ? sim.sync_mode.load() : sim.sync_mode.exchange(mode); });
 }

@@ -73,6 +73,14 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset);
     at::Generator host = at::detail::getDefaultCPUGenerator();
     Tensor before = draws ? host.get_state() : Tensor();  // dropout takes no generator
+    // CUDA loads a 0-dim factor that is on the device in the other operand's dtype, where the CPU keeps it in fp32.
+    static const std::set<std::string> scaling = {"aten::mul", "aten::mul_", "aten::div", "aten::div_"};
+    if (scaling.count(name) && given[0].isTensor() && given[1].isTensor()) {
+      const Tensor &values = given[0].toTensor(), &factor = given[1].toTensor();
+      if (values.dim() && c10::isReducedFloatingType(values.scalar_type()) && !factor.dim() && !factor.is_cpu() &&
+          !factor.is_complex())
+        (*stack)[first + 1] = (*stack)[first + 1].toTensor().to(values.scalar_type());
+    }
     if (draws) host.set_state(next_draw(default_generator(here.index())).get_state());
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
     if (draws) host.set_state(before);
@@ -131,6 +139,7 @@ Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   } else if (pinned && host->is_non_overlapping_and_dense()) {
     Lock lock(sim.mutex);
     Use use = use_of(*host, lane_now(device), to.is_cpu(), "aten::copy_");
+    pinned->frees_by_event = true;
     sim.transfers.push_back({use, pinned, std::string(use.begin, use.end)});
     if (use.writes) memset(use.begin, 0xFF, use.end - use.begin);
     if (sim.transfers.size() > 4096) host_reaches({{sim.transfers[0].use.lane, sim.transfers[0].use.tick}});

@@ -6,6 +6,8 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <bit>
+
 #include "clocks.h"
 
 namespace gpusim {
@@ -21,6 +23,11 @@ std::shared_ptr<Block> block_at(const void* pointer) {
 void release(void* pointer) {
   Lock lock(sim.mutex);
   auto block = block_at(pointer);
+  if (bad_fork && block->frees_by_event) {
+    fputs("CUDA error: initialization error (gpusim: a forked child has freed memory that a stream has used)\n", stderr);
+    abort();
+  }
+  if (block->lane < 0) sim.pinned -= std::bit_ceil(block->size);
   for (auto& use : block->uses)
     if (use.lane != block->lane && !block->recorded.count(use.lane)) sim.freed[block->lane].push_back(use);
   if (block->lane >= 0) sim.allocated[block->lane / 100] -= block->size;
@@ -45,14 +52,20 @@ void* acquire(size_t size, int lane) {
     sim.allocated[device] += size;
     sim.peak[device] = std::max(sim.peak[device], sim.allocated[device]);
     sim.touched |= 1 << device;
+  } else {
+    sim.pinned += std::bit_ceil(size);  // torch rounds each pinned block up to a power of two
   }
   sim.blocks[block->memory.get()] = block;
   return block->memory.get() + (lane >= 0 ? UNMAPPED : 0);
 }
 
-void record_stream(const void* pointer, const Stream& stream) {
+// `by_event` is false where torch keeps the memory from reuse in another way, as it does for a collective.
+void record_stream(const void* pointer, const Stream& stream, bool by_event = false) {
   Lock lock(sim.mutex);
-  if (auto block = block_at(pointer)) block->recorded.insert(lane(stream));
+  if (auto block = block_at(pointer)) {
+    block->recorded.insert(lane(stream));
+    block->frees_by_event |= by_event && lane(stream) != block->lane;
+  }
 }
 
 struct DeviceMemory final : c10::DeviceAllocator {
