@@ -14,6 +14,13 @@ class Writer:
         self.size = self.crc32 = 0
         self.error: Exception | None = None
 
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.error is not None:
+            raise self.error  # torch.save would hide it behind an error about file positions
+
     def write(self, data: Any) -> int:
         """Write any buffer, without copying it."""
         view = memoryview(data).cast("B")

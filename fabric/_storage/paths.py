@@ -1,7 +1,7 @@
 """Paths and URLs, and writing a file atomically: it is either complete or absent.
 
-A file is written under a temporary name, and gets its own by a rename, or on S3 and GCS by the store's copy, which is
-one step too. Other storage, such as Azure or a mounted bucket, is *write-once*: a file there is never overwritten.
+A file is written under a temporary name, and gets its own by a rename, or on GCS by the store's copy. An upload to S3
+is one step too. Other storage, such as Azure or a mounted bucket, is *write-once*: a file there is never overwritten.
 """
 
 import contextlib
@@ -148,24 +148,28 @@ class StoragePath:
 
     # Writing
 
+    def make_folder(self, exist_ok: bool = True) -> None:
+        """Make a folder and those above it, if the storage has folders."""
+        if self.local or self._remote.needs_making(exist_ok):
+            self.fs.makedirs(self.path, exist_ok=exist_ok)
+
     @contextlib.contextmanager
     def create(self, like: "StoragePath | None" = None) -> Iterator[Writer]:
         """Write a new file, all the way to the disk. If that fails, nothing of it is left.
 
         It gets the mode and the group of the file `like`, if there is one.
         """
-        if self.local or not self.parent.kind():
-            self.fs.makedirs(self.parent.path, exist_ok=True)
+        if not self.local and self._remote.is_on_s3():
+            with self._remote.upload_to_s3() as writer:
+                yield writer
+            return
+        self.parent.make_folder()
         like_path = like.path if like else None
         file = local_files.open_new(self.path, like_path) if self.local else self.fs.open(self.path, "wb")
         try:
             with file:
-                writer = Writer(file)
-                try:
+                with Writer(file) as writer:
                     yield writer
-                finally:
-                    if writer.error is not None:
-                        raise writer.error  # torch.save would hide it behind an error about file positions
                 if self.local:
                     local_files.sync(file)
         except BaseException:
@@ -188,7 +192,7 @@ class StoragePath:
             with instead.replace() as writer:
                 yield writer
             raise not_replaced(self, instead)
-        if not (exists or self.local or target.can_replace()):
+        if not self.local and (target._remote.is_on_s3() or not (exists or target.can_replace())):
             with target.create() as writer:  # an upload appears when it is complete, and a copy would be a second one
                 yield writer
             target._remove_pointer()
@@ -242,7 +246,7 @@ class StoragePath:
 
     def remove_if_empty(self) -> None:
         """Delete a folder, but never a file that someone has put there meanwhile."""
-        if self.kind() == "directory" and not self.names():
+        if self.kind() == "directory" and not self.names() and (self.local or not self._remote.is_bucket()):
             with contextlib.suppress(OSError):
                 self.fs.rmdir(self.path)
 

@@ -63,7 +63,7 @@ class FolderLogger(BuiltinLogger):
             return number
         while self._version is None:
             try:
-                self._fs.makedirs(f"{self._base}/version_{number}", exist_ok=False)
+                (self._folder / f"version_{number}").make_folder(exist_ok=False)
                 self._version = number
             except FileExistsError:  # another job was quicker
                 number += 1
@@ -115,7 +115,7 @@ class FolderLogger(BuiltinLogger):
         if not self._is_open:
             folder = f"{self._base}/{expand_variables(self._version_folder())}"
             with errors_without_secrets(self._versions_dir):
-                self._fs.makedirs(folder, exist_ok=True)
+                StoragePath(self._fs, folder, self._folder.local).make_folder()
                 self._open_writer = self._open(folder)
             self._writer_pid = os.getpid()
             exit_hooks.at_end(self.save)

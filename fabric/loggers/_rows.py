@@ -42,7 +42,8 @@ class RowFile:
     def write(self, rows: list[Any]) -> None:
         """Add one JSON object a line."""
         text = "".join(row + "\n" for row in rows)
-        if self.size() and self.fs.cat_file(self.path, start=-1) != b"\n":  # a run was killed in mid-line
+        size = self.size()  # Azure takes no offset from the end
+        if size and self.fs.cat_file(self.path, start=size - 1, end=size) != b"\n":  # a run was killed in mid-line
             text = "\n" + text
         self.append(text)
 

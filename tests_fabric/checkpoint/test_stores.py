@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import secrets
+import sys
 import threading
 
 import fsspec
@@ -20,7 +21,7 @@ from fabric._checkpoint.sharded import commit_protocol
 from fabric._storage import local_files
 from fabric._storage.paths import StoragePath
 from fabric.errors import CheckpointError
-from fabric.loggers import CSVLogger
+from fabric.loggers import CSVLogger, JSONLogger
 from tests_fabric.helpers.checkpoints import alone, both_kinds, flip, tree_of
 from tests_fabric.helpers.processes import PATIENCE
 
@@ -81,6 +82,31 @@ class OneProcess(fsspec.implementations.local.LocalFileSystem):
 
 for store in (WriteOnce, Patterns, Unlisted, OneProcess):
     fsspec.register_implementation(store.protocol, store, clobber=True)
+
+
+class Azure(WriteOnce):
+    """As with adlfs, `makedirs` would create the container, and no range is counted from the end."""
+
+    protocol = "az"
+
+    def makedirs(self, path, exist_ok=False):
+        raise PermissionError("This request is not authorized to create a container")
+
+    def cat_file(self, path, start=None, end=None, **kwargs):
+        assert (start or 0) >= 0
+        return super().cat_file(path, start, end, **kwargs)
+
+
+def test_saves_and_logs_ask_azure_only_for_what_it_has(monkeypatch):
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "az", Azure)
+    folder = f"az://{secrets.token_hex(4)}"
+    alone().checkpoint(f"{folder}/run", state_of(1), step=1)
+    assert number_in(f"{folder}/run") == 1
+    logger = JSONLogger(f"{folder}/logs", flush_logs_every_n_steps=1)
+    for step in range(3):
+        logger.log_metrics({"loss": 1.0}, step)
+    (file,) = Azure().find(logger.log_dir)
+    assert [json.loads(line)["step"] for line in Azure().cat_file(file).splitlines()] == [0, 1, 2]
 
 
 def state_of(number):

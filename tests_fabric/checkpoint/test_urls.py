@@ -12,7 +12,10 @@ import fsspec
 import pytest
 import torch
 
+from fabric._storage import s3_uploads
+from fabric._storage.paths import StoragePath
 from fabric.errors import CheckpointIOError, DamagedCheckpointError
+from fabric.loggers import JSONLogger
 from tests_fabric.helpers.checkpoints import alone, both_kinds, contents, new_state, refused, run, train
 from tests_fabric.helpers.harness import assert_same, python, tiny_lm, weights
 
@@ -102,6 +105,32 @@ def test_a_failed_upload_leaves_the_earlier_checkpoint(kind, server, bucket, mon
         fabric.save(f"{bucket}/a", {"t": torch.zeros(2000)})
     assert server.find(bucket) == before
     assert_same(fabric.load(f"{bucket}/a"), {"t": torch.ones(2)})
+
+
+def test_no_bucket_is_created_or_deleted(server, bucket):
+    missing = f"{bucket}-misspelt"
+    with pytest.raises(CheckpointIOError, match="bucket does not exist"):
+        alone().save(f"{missing}/run/a", {"n": 1})
+    with pytest.raises(FileNotFoundError):
+        JSONLogger(f"{missing}/logs").log_hyperparams({"n": 1})
+    StoragePath.of(bucket).remove()
+    assert server.exists(bucket) and not server.exists(missing)
+
+
+def test_a_file_is_uploaded_once_in_parts_that_grow(server, bucket, monkeypatch):
+    kind, data = type(server), os.urandom(2**20) * 40
+    monkeypatch.setattr(kind, "_cp_file", None)
+    monkeypatch.setattr(s3_uploads, "_PARTS_BEFORE_GROWTH", 2)
+    place = StoragePath(kind(default_block_size=5 * 2**20), f"{bucket}/a".removeprefix("s3://"), False)
+    with place.replace() as writer:
+        writer.write(data)
+    parts = int(server.info(place.path)["ETag"].strip('"').partition("-")[2])
+    assert 1 < parts < 8
+    with pytest.raises(KeyboardInterrupt), place.replace() as writer:
+        writer.write(data[: 6 * 2**20])
+        raise KeyboardInterrupt
+    del writer
+    assert server.cat_file(place.path) == data and not server.list_multipart_uploads(place.parent.path)
 
 
 @pytest.mark.slow
