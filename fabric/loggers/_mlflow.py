@@ -17,9 +17,12 @@ from fabric.loggers._tracker import TrackerLogger, digest, key_in_job
 from fabric.loggers._values import flatten, scalars
 
 _KEY_TAG = "fabric.run_key"
-_MAX_PARAM_LENGTH = 6000  # MLflow's limit
+_MAX_NAME_LENGTH, _MAX_PARAM_LENGTH = 250, 6000  # MLflow's limits
 _MAX_WAITING_METRICS = 1000  # as many as MLflow takes in one request
 _MAX_SECONDS_BETWEEN_REQUESTS = 30
+
+_given_names: dict[str, str] = {}
+"""For each name in MLflow, the one that the script has logged."""
 
 
 class MLFlowLogger(TrackerLogger):
@@ -188,8 +191,15 @@ class MLFlowLogger(TrackerLogger):
 
 @functools.cache  # so that it is said once
 def _valid_name(name: str) -> str:
-    """Without the characters that MLflow refuses."""
-    valid = re.sub(r"[^\w/. -]", "", name)
+    """A name that MLflow takes, and that no other is logged under. It must be a relative path in its shortest form."""
+    parts = re.sub(r"[^\w/. :-]", "", name).split("/")
+    valid = "/".join(part for part in parts if part not in ("", ".", ".."))
+    if valid.startswith(".."):
+        valid = valid.lstrip("./")
+    lacks_last_part = parts[-1] in ("", ".", "..")  # in a folder of runs, "accuracy" cannot be beside "accuracy/top1"
+    if not valid or lacks_last_part or len(valid) > _MAX_NAME_LENGTH or _given_names.setdefault(valid, name) != name:
+        ending = "-" + digest(name)[:8]
+        valid = valid[: _MAX_NAME_LENGTH - len(ending)] + ending
     if valid != name:
-        logger.info("MLflow refuses some characters of %r, so it is logged as %r", name, valid)
+        logger.info("MLflow cannot take the name %r as it is, so it is logged as %r", name, valid)
     return valid
