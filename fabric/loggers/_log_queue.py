@@ -6,6 +6,7 @@ loggers in the order in which they were logged, and all of them do before a chec
 """
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from fabric.loggers._builtin import BuiltinLogger
 from fabric.strategies import Strategy
 
 _MAX_QUEUED = 100
+_PATIENCE_AFTER_FAILURE = 3.0  # seconds
 _Failures = list[tuple[Any, Exception]]
 """Each with the logger that raised it."""
 
@@ -31,7 +33,22 @@ class _PendingValue:
     """A tensor on its way to the host. See `Accelerator.to_host_async`."""
 
     def __init__(self, read: Callable[[bool], Any]) -> None:
-        self.read = read
+        self._read = read
+        self._copy: Any = None
+        self._deadline: float | None = None
+
+    def read(self, wait: bool) -> Any:
+        """The copy, or None. In a process that has failed, it may be queued behind a collective that never ends."""
+        may_hang = wait and exit_hooks.is_ending_after_failure()
+        if self._copy is None:
+            self._copy = self._poll() if may_hang else self._read(wait)
+        return self._copy
+
+    def _poll(self) -> Any:
+        self._deadline = self._deadline or time.monotonic() + _PATIENCE_AFTER_FAILURE
+        while (copy := self._read(False)) is None and time.monotonic() < self._deadline:
+            time.sleep(0.001)
+        return copy
 
 
 class LogQueue:
@@ -139,9 +156,12 @@ class LogQueue:
         failures: _Failures = []
         while self._queue:
             entry, pending = self._queue[0]
-            wait = len(self._queue) > keep
-            copies = [value.read(wait) for value in pending]  # poll them all: a device without events counts polls
-            if any(copy is None for copy in copies):
+            copies = [value.read(False) for value in pending]  # poll them all: a device without events counts polls
+            if len(self._queue) > keep:
+                has_arrived = all(value.read(True) is not None for value in pending)
+            else:
+                has_arrived = all(copy is not None for copy in copies)
+            if not has_arrived:
                 break
             self._queue.popleft()
             metrics, step = tree.map_leaves(_read_value, entry) if pending else entry

@@ -1,12 +1,19 @@
 """A logger that fails keeps neither a checkpoint nor another logger from being written."""
 
+import math
 import os
 import resource
+import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from fabric import Fabric
+from fabric._core.process import exit_hooks
+from fabric._step.gradients.late_checks import LateChecks
+from fabric.accelerators import CPUAccelerator
 from fabric.loggers import CSVLogger, JSONLogger
 from tests_fabric.loggers.test_loggers import lines, table
 
@@ -74,3 +81,33 @@ def test_rows_that_a_full_disk_has_cut_are_written_once(tmp_path, monkeypatch):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     logger.save()
     assert [row["step"] for row in lines(logger.log_dir)] == list(range(10))
+
+
+class BehindAStuckCollective(CPUAccelerator):
+    """Stands for a device on which only the first copy arrives, and that one late."""
+
+    copies = 0
+
+    def to_host_async(self, tensor):
+        self.copies += 1
+        due = time.monotonic() + (0.05 if self.copies == 1 else math.inf)
+
+        def read(wait):
+            assert not wait, "this would never end"
+            return torch.tensor(1.5) if time.monotonic() > due else None
+
+        return read
+
+
+def test_a_rank_that_has_failed_writes_what_arrives_and_does_not_wait_for_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(exit_hooks, "_tasks", [])
+    monkeypatch.setattr(exit_hooks, "_failed", False)
+    monkeypatch.setattr("fabric.loggers._log_queue._PATIENCE_AFTER_FAILURE", 0.3)
+    fabric = Fabric(accelerator=BehindAStuckCollective(), loggers=CSVLogger(tmp_path))
+    for step in range(3):
+        fabric.log("loss", torch.empty((), device="meta"), step)
+    on_device = SimpleNamespace(accelerator=fabric.accelerator, root_device=torch.device("meta"))
+    LateChecks(on_device).add(torch.empty((), device="meta"), pytest.fail)
+    exit_hooks.mark_failed()
+    exit_hooks.finish()
+    assert table(fabric.logger.log_dir) == [{"loss": "1.5", "step": "0"}]

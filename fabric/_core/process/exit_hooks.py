@@ -76,6 +76,11 @@ def has_failed() -> bool:
     return _failed or hasattr(sys, "last_value")
 
 
+def is_ending_after_failure() -> bool:
+    """Whether this process has failed and is about to end. A notebook or a prompt goes on after an error."""
+    return _failed or (has_failed() and not hasattr(sys, "ps1"))
+
+
 def die(error: BaseException) -> NoReturn:
     """Report an error and exit at once. Works from any thread, whatever the main one is stuck in."""
     report(error)

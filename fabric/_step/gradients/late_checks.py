@@ -1,7 +1,6 @@
 """Checking a value of the device once it has reached the host, so that no step waits for the device."""
 
 from collections.abc import Callable
-from functools import partial
 
 from torch import Tensor
 
@@ -18,7 +17,8 @@ class LateChecks:
         self._accelerator = strategy.accelerator
         self._pending: list[tuple[_PendingValue, Callable[[Tensor], None]]] = []
         if strategy.root_device.type != "cpu":
-            exit_hooks.at_end(partial(self.check, wait=True))
+            # After a failure, a value may be queued behind a collective that never ends.
+            exit_hooks.at_end(lambda: self.check(wait=not exit_hooks.has_failed()))
 
     def add(self, value: Tensor, require: Callable[[Tensor], None]) -> None:
         """Call `require(value)`, which may raise: now if the value is on the host, and otherwise at a later call."""
