@@ -51,6 +51,10 @@ def match(saved: Mapping[Any, Any], module: nn.Module, rename: Rename | None, ho
     names = _Names(module, holds_adapter)
     if not holds_adapter and not names.live.issuperset(values):
         values = transformers_names.converted(values, names.base, names.by_base_name)
+    elif not holds_adapter and (unfit := {key: values[key] for key in names.of_another_shape(values)}):
+        # Some conversions keep the name, and transpose or trim the tensor.
+        converted = transformers_names.converted(unfit, names.base, names.by_base_name)
+        values = {**values, **{key: converted[key] for key in unfit if key in converted}}
     matched: OrderedDict[Any, Any] = OrderedDict()
     torch_private.copy_state_dict_metadata(saved, matched)
     for key, value in values.items():

@@ -129,3 +129,17 @@ def test_state_of_another_shape_is_refused(tmp_path):
     other = OPTIMIZERS["torchao"]([torch.nn.Parameter(torch.ones(3)) for _ in state["model"].parameters()])
     with pytest.raises(CheckpointError, match=r"has shape \[128\] there"):
         fabric.load(tmp_path / "state", {"optimizer": other})
+
+
+@on_ranks(["cuda"])
+def test_paged_state_is_loaded_onto_the_device_though_it_looks_like_the_cpus(fabric, tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+    model = torch.nn.Linear(2, 2, bias=False)
+    model, optimizer = fabric.setup(model, bnb.optim.PagedAdamW(model.parameters()))
+    paged = {"state1": torch.ones(2, 2), "state2": torch.ones(2, 2)}  # as a step leaves a large parameter's
+    for tensor in paged.values():
+        tensor.is_paged = True
+    optimizer.state[model.weight] = {"step": 1, **paged}
+    fabric.save(tmp_path / "a", state := {"model": model, "optimizer": optimizer})
+    fabric.load(tmp_path / "a", state)
+    torch.testing.assert_close(optimizer.state[model.weight]["state1"], torch.ones(2, 2, device=fabric.device))

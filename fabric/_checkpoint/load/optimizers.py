@@ -142,6 +142,8 @@ class OptimizerRestorer(Restorer):
 
     def _destinations(self, parameter: Tensor, saved: Mapping[Any, Any], path: tree.Path) -> dict[Any, torch.device]:
         """Where the state was, if some of it was on a device. It tells, for instance, which counters are on the CPU."""
+        if getattr(self._optimizer, "is_paged", False):  # bitsandbytes' paged state only looks as if it is on the CPU
+            return {}
         devices = {key: self._source.layouts.device((*path, key)) for key, value in saved.items() if is_tensor(value)}
         if is_on_device(parameter) and any(device != tensors.CPU for device in devices.values()):
             return devices
