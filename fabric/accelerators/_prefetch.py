@@ -18,6 +18,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._core.tensors import tree
+from fabric._core.tensors.forks import never_free_in_child
 from fabric._core.tensors.uploads import Uploader, Uploads
 
 
@@ -63,6 +64,7 @@ class _SideStreamUploader(Uploader):
         stream.wait_event(self._copied)
         for tensor in self._in_flight:
             tensor.record_stream(stream)  # or its memory could be reused while the step still reads it
+            never_free_in_child(tensor)
         self._in_flight = []
 
 

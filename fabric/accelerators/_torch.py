@@ -13,7 +13,6 @@ from torch import Tensor
 from typing_extensions import override
 
 from fabric._core.process.spans import Event
-from fabric.accelerators._prefetch import prefetch
 from fabric.accelerators.accelerator import Accelerator
 
 
@@ -81,13 +80,20 @@ class TorchAccelerator(Accelerator):
 
     @override
     def to_device_async(self, batch: Any, device: torch.device) -> Callable[[], Any]:
-        return prefetch(batch, device) if self.has_streams else super().to_device_async(batch, device)
+        if not self.has_streams:
+            return super().to_device_async(batch, device)
+        from fabric.accelerators._prefetch import prefetch
+
+        return prefetch(batch, device)
 
     @override
     def to_host_async(self, tensor: Tensor) -> Callable[[bool], Tensor | None]:
         if not self.has_streams or tensor.device.type != self.name:
             return super().to_host_async(tensor)
+        from fabric._core.tensors.forks import never_free_in_child
+
         copy = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.detach(), non_blocking=True)
+        never_free_in_child(copy)
         copied = torch.accelerator.current_stream(tensor.device).record_event()
 
         def read(wait: bool) -> Tensor | None:

@@ -4,12 +4,13 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from fabric._checkpoint.save.pinned_blocks import PinnedBlocks
 from fabric._checkpoint.state.views import memory_key
 from fabric._core.process import exit_hooks, thread_shutdown
 from fabric._core.tensors import tree
@@ -62,12 +63,21 @@ def _detach_parameter(_: tree.Path, leaf: Any) -> Any:
     return leaf.detach() if isinstance(leaf, nn.Parameter) else leaf
 
 
+class _Kind(NamedTuple):
+    """What tensors have in common if one's buffer can serve another."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    pin: bool
+
+
 class Background:
     """Runs background saves. At most one is under way, so its buffers are free when the next begins."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._accelerator, self._device = strategy.accelerator, strategy.root_device
-        self._buffers: dict[Any, list[Tensor]] = {}
+        self._buffers: dict[_Kind, list[Tensor]] = {}
+        self._blocks = PinnedBlocks()
         self._save: _Save | None = None
         self._unseen: set[_Save] = set()
         self._has_exit_hooks = False
@@ -75,21 +85,30 @@ class Background:
     def snapshot(self, state: Any) -> Any:
         """A copy of `state` on the CPU. Allocating costs more than copying, so the last save's buffers are reused."""
         skeleton, tensors = pack(tree.map_leaves(_detach_parameter, state))
-        spare, self._buffers = self._buffers, {}
-        copies: dict[Any, Tensor] = {}
+        by_kind: dict[_Kind, dict[Any, Tensor]] = {}
         for tensor in tensors:
-            if (key := memory_key(tensor)) not in copies:
-                pin = self._accelerator.pins_memory and not tensor.is_cpu
-                kind = tensor.shape, tensor.dtype, pin
-                if spare.get(kind):
-                    buffer = spare[kind].pop()
-                else:
-                    with torch.inference_mode(False):  # a later save must be able to write to it in any mode
-                        buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin)
-                copies[key] = buffer.copy_(tensor, non_blocking=pin)
-                self._buffers.setdefault(kind, []).append(buffer)
+            pin = self._accelerator.pins_memory and not tensor.is_cpu and tensor.numel() > 0
+            by_kind.setdefault(_Kind(tensor.shape, tensor.dtype, pin), {})[memory_key(tensor)] = tensor
+        with torch.inference_mode(False):  # a later save must be able to write to them in any mode
+            self._provide_buffers({kind: list(group.values()) for kind, group in by_kind.items()})
+        copies: dict[Any, Tensor] = {}
+        for kind, group in by_kind.items():
+            for buffer, (key, tensor) in zip(self._buffers[kind], group.items(), strict=True):
+                copies[key] = buffer.copy_(tensor, non_blocking=kind.pin)
         self._accelerator.wait(self._device)  # the copies from the device are asynchronous
         return unpack(skeleton, [copies[memory_key(tensor)] for tensor in tensors])
+
+    def _provide_buffers(self, tensors: dict[_Kind, list[Tensor]]) -> None:
+        """Have one buffer for each tensor."""
+        self._buffers = {kind: self._buffers.get(kind, [])[: len(group)] for kind, group in tensors.items()}
+        lacking = [kind for kind, group in tensors.items() if len(self._buffers[kind]) < len(group)]
+        if any(kind.pin for kind in lacking):
+            pinned = {kind: group for kind, group in tensors.items() if kind.pin}
+            buffers = iter(self._blocks.divide([tensor for group in pinned.values() for tensor in group]))
+            self._buffers |= {kind: [next(buffers) for _ in group] for kind, group in pinned.items()}
+        for kind in lacking:
+            while len(self._buffers[kind]) < len(tensors[kind]):
+                self._buffers[kind].append(torch.empty(kind.shape, dtype=kind.dtype, device="cpu"))
 
     def start(self, write: Callable[[], None]) -> Future[None]:
         """Run `write` in a thread, which the process waits for at its end."""

@@ -80,11 +80,15 @@ def join(cluster: Cluster, device: torch.device, backend: str, timeout: timedelt
     is_first = _job is None
     if _job is None:
         _job = _start_job(cluster, backend, timeout)
-        exit_hooks.at_end(leave)
+        exit_hooks.at_end(lambda: leave(is_exiting=True))
     job, settings = _job, (device, backend, timeout)
     if settings in job.communicators:
         return job.communicators[settings]
 
+    if is_first and job.started_with is not None and _uses_nccl(device, backend):
+        from fabric._comm.join import nccl
+
+        nccl.show_device(device)
     transport: Transport = _c10d_transport(job, device, backend, timeout)
     if device.type != "cpu":
         transport.watchdog.state.eager = False
@@ -112,7 +116,7 @@ def ranks_have_roles() -> bool:
     return _job is not None and _job.has_roles
 
 
-def leave() -> None:
+def leave(is_exiting: bool = False) -> None:
     """End this rank's part in the job, and destroy the default process group if it was started here."""
     global _job
     job = _job
@@ -122,10 +126,20 @@ def leave() -> None:
     job.messages.watchdog.close()
     may_hang = exit_hooks.has_failed() and job.messages.size > 1  # NCCL waits for collectives that will never end
     if job.started_with is not None and job.default_group is dist.group.WORLD and not may_hang:
-        dist.destroy_process_group()
+        gpus = {device for device, backend, _ in job.communicators if _uses_nccl(device, backend)}
+        if is_exiting and gpus and job.messages.size > 1:
+            from fabric._comm.join import nccl
+
+            nccl.destroy_groups_at_exit(gpus)
+        else:
+            dist.destroy_process_group()
     from fabric._comm.join import gloo_threads
 
     gloo_threads.wait_until_idle()
+
+
+def _uses_nccl(device: torch.device, backend: str) -> bool:
+    return device.type == "cuda" and "nccl" in backend
 
 
 def _leave_earlier_job(cluster: Cluster, backend: str) -> None:

@@ -96,8 +96,20 @@ def stack_scalars(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def scale_(tensors: list[Tensor], factor: float | Tensor) -> None:
-    """Multiply plain tensors in place, on whichever devices they are."""
-    for device in {tensor.device for tensor in tensors}:
-        on_device = [tensor for tensor in tensors if tensor.device == device]
-        with torch.no_grad():
-            torch_private.foreach_mul_(on_device, factor.to(device) if isinstance(factor, Tensor) else factor)
+    """Multiply plain tensors in place, on whichever devices they are.
+
+    CUDA rounds a factor that is on the device to the tensors' dtype, and launches a kernel for each tensor unless the
+    factor has that dtype already. In fp16 a loss scale would be infinite, so those take the kernel that unscales.
+    """
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    with torch.no_grad():
+        for (device, dtype), group in groups.items():
+            if not isinstance(factor, Tensor):
+                torch_private.foreach_mul_(group, factor)
+            elif dtype == torch.float16:
+                found = torch.zeros((), dtype=torch.float32, device=device)
+                torch_private.foreach_unscale_and_check_(group, found, factor.to(device, torch.float32))
+            else:
+                torch_private.foreach_mul_(group, factor.to(device, factor.dtype if device.type == "cpu" else dtype))

@@ -3,6 +3,7 @@
 There is no master copy of the weights. Their fp32 stand-ins exist only while the optimizer's code runs.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,7 @@ class ScaledStep:
         self._record = record
         self._keeps_state_elsewhere = len(optimizers_in(record.optimizer)) > 1
         """A wrapper such as Lookahead may go on updating a parameter that has been frozen."""
+        self._reads_found_inf = _reads_found_inf(record.optimizer)
         self._has_updated: set[int] = set()
         """The ids of the parameters that the host knows the optimizer to have stepped."""
 
@@ -44,11 +46,11 @@ class ScaledStep:
 
     def _can_skip_on_device(self) -> bool:
         optimizer = self._record.optimizer
-        if not (self._record.step.may_skip_on_device and torch_private.can_skip_step_on_device(optimizer)):
+        if not (self._record.step.may_skip_on_device and self._reads_found_inf):
             return False
         for group in optimizer.param_groups:
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if any(shards.to_local(parameter).is_cpu for parameter in stepped):
+            if not group.get("fused", True) or any(shards.to_local(parameter).is_cpu for parameter in stepped):
                 return False
             # Fused SGD leaves a new momentum buffer uninitialized if it skips its step.
             if group.get("momentum") and not self._has_updated.issuperset(map(id, stepped)):
@@ -94,6 +96,19 @@ class ScaledStep:
             f"{type(self._record.optimizer).__name__}{what}, so an overflow in fp16 could not skip its step. "
             f"Use precision='bf16-mixed' or '32-true'{other_way}."
         )
+
+
+def _reads_found_inf(optimizer: Optimizer) -> bool:
+    """Whether all of the optimizer's `step` does nothing if its attribute `found_inf` is 1.
+
+    torch's flag for that is also set by optimizers that take a `grad_scaler` argument instead, as apex's do. And a
+    wrapper or a subclass shows the flag of a fused optimizer, though its own part of the step would still run.
+    """
+    if not torch_private.can_skip_step_on_device(optimizer) or len(optimizers_in(optimizer)) > 1:
+        return False
+    steps = [vars(kind)["step"] for kind in type(optimizer).__mro__ if kind is not Optimizer and "step" in vars(kind)]
+    extends_another = len({inspect.unwrap(step) for step in steps}) != 1  # torch wraps an inherited one for profiling
+    return not extends_another and "grad_scaler" not in inspect.signature(steps[0]).parameters
 
 
 @contextmanager

@@ -157,7 +157,7 @@ class GradState:
         for parameter, grad in self.gradients().items():
             if grad.requires_grad:  # after create_graph=True, what is derived from it must have the factor too
                 with torch.enable_grad():
-                    parameter.grad = grad * factor
+                    parameter.grad = (grad.to(torch.promote_types(grad.dtype, torch.float32)) * factor).to(grad.dtype)
 
     # What must not happen while the gradients are unfinished
 
