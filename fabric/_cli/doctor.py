@@ -20,7 +20,6 @@ from fabric.errors import ConfigError
 _OLDEST_TORCH = (2, 9)
 _OLDEST_TORCH_FOR_TORCH_TPU = (2, 11)
 _ROUNDS = 50
-_TIME_LIMIT = 60
 
 
 @click.command()
@@ -29,7 +28,7 @@ _TIME_LIMIT = 60
 @click.option("--devices", metavar="N", help="Train on a count of devices or on indices. By default all, or two CPUs.")
 @click.option("--strategy", metavar="NAME", multiple=True, help="Train only under this one. It can be repeated.")
 @click.option("--precision", metavar="NAME", multiple=True, help="Train only in this one. It can be repeated.")
-@click.option("--time-limit", type=click.IntRange(1), metavar="SECONDS", help=f"For a row; {_TIME_LIMIT} by default.")
+@click.option("--time-limit", type=click.IntRange(1), metavar="SECONDS", help="For a row: 60, or 300 on a TPU.")
 def doctor(train: bool, **options: Any) -> None:
     """Check this machine, and name the fix for whatever is wrong."""
     if not train and (given := [name for name, value in options.items() if value]):
@@ -67,7 +66,7 @@ def _train(
     from fabric.accelerators import accelerator_named
 
     chosen = accelerator_named(None if accelerator == "auto" else accelerator)
-    return runner.run(chosen, devices, strategy, precision, time_limit or _TIME_LIMIT)
+    return runner.run(chosen, devices, strategy, precision, time_limit)
 
 
 def _major_minor(version: str) -> tuple[int, ...]:

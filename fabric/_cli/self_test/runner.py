@@ -16,6 +16,7 @@ from pathlib import Path
 from fabric._cli.self_test.progress import Outcome, Progress
 from fabric._cli.self_test.table import Table
 from fabric._cli.self_test.trials import Group, plan_groups
+from fabric._core.config.settings import TPU_DEVICE_TYPES
 from fabric._launch.detect.cluster import detect
 from fabric._launch.start import rank_process
 from fabric._launch.start.from_script import plan
@@ -26,6 +27,7 @@ from fabric.accelerators import Accelerator
 from fabric.errors import ConfigError
 
 _START_UP = "start-up"
+_TIME_LIMIT, _TIME_LIMIT_ON_TPU = 60.0, 300.0  # a TPU compiles in each row
 _LEAST_START_UP_LIMIT = 120.0  # importing torch from a network disk is slow
 _GRACE_PERIOD = 2.0
 
@@ -35,7 +37,7 @@ def run(
     devices: str | None,
     strategies: Sequence[str],
     precisions: Sequence[str],
-    time_limit: float,
+    time_limit: float | None,
 ) -> int:
     """Print a row for each trial, and return how many have failed."""
     if (outer := detect()) and outer.ranks.world_size > 1:
@@ -44,6 +46,7 @@ def run(
             "`fabric doctor --train` starts its own ranks. Run it once, as with `srun --ntasks=1`."
         )
     groups = plan_groups(accelerator, devices, strategies, precisions)
+    time_limit = time_limit or (_TIME_LIMIT_ON_TPU if accelerator.name in TPU_DEVICE_TYPES else _TIME_LIMIT)
     table = Table()
     for group in groups:
         while group.trials:
