@@ -150,6 +150,31 @@ def test_compiled_models(build, how):
     assert_close(result, trained_plainly(build(), packed()), 2e-5)
 
 
+def _compiled_attention(fabric, model, data):
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    masks = []
+
+    def backend(graph, _):
+        calls = [node for node in graph.graph.nodes if "scaled_dot_product" in str(node.target)]
+        masks.extend(node.args[3] for node in calls)
+        with torch._inductor.config.patch(graph_partition=False):
+            assert not calls or "all_to_all" in str(get_first_incompatible_cudagraph_node(graph).target)
+        return graph.forward
+
+    torch.compiler.reset()
+    result = trained(fabric, torch.compile(model, backend=backend), data)
+    assert masks and not any(masks)
+    return result
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"is_causal": False}, marks=pytest.mark.slow)])
+def test_compiled_attention_gets_no_needless_mask_and_stays_out_of_cuda_graphs(options):
+    build = partial(llama, use_cache=False, **options)
+    result = mesh_job("context=2").run(_compiled_attention, build(), list(batches()))[0]
+    assert_close(result, trained_plainly(build(), batches()), 2e-5)
+
+
 def _masked_mean(fabric):
     model = gpt()
     model, optimizer = fabric.setup(model, sgd(model))

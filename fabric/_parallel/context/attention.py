@@ -25,6 +25,14 @@ _groups: dict[str, GroupCollectives] = {}
 _exchanges: Counter[str] = Counter()
 
 
+def in_place_of_a_mask(is_causal: bool, device: torch.device) -> Tensor:
+    """An empty mask, which a model passes on, and which `SplitAttention` takes for no mask or for `is_causal=True`.
+
+    Flash attention takes no real one. Its meaning is in its shape, which is all that compiled code can test.
+    """
+    return torch.empty(1, 1, 1 if is_causal else 0, 0, dtype=torch.bool, device=device)
+
+
 class SplitAttention:
     """`scaled_dot_product_attention` for the ranks of one context group."""
 
@@ -44,6 +52,8 @@ class SplitAttention:
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         self.check(query, key)
+        if attn_mask is not None and attn_mask.shape[-1:] == (0,):  # from `in_place_of_a_mask`
+            attn_mask, kwargs = None, kwargs | {"is_causal": attn_mask.shape[-2] == 1}
         if attn_mask is not None:
             attn_mask = self._whole_mask(attn_mask)
         if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
@@ -97,7 +107,8 @@ class SplitAttention:
         return mask.chunk(self._ranks, _HEADS)[self._rank]
 
 
-@torch.library.custom_op("fabric::all_to_all", mutates_args=())
+# The tag keeps it out of CUDA graphs, whose replay would not count the exchange.
+@torch.library.custom_op("fabric::all_to_all", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _all_to_all(tensor: Tensor, scatter_dim: int, gather_dim: int, ranks: int, group: str) -> Tensor:
     """Send each rank its part along `scatter_dim`, and concatenate what arrives along `gather_dim`."""
     _exchanges[group] += 1

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
 from fabric._core.config.optional import is_transformers_model
+from fabric._parallel.context.attention import in_place_of_a_mask
 from fabric.errors import UsageError
 
 _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
@@ -45,12 +46,11 @@ def with_whole_mask(
     if is_causal is None:
         is_causal = _layers_are_causal(model)
 
-    # Compiled code always builds a mask. Eager code first tests whether it needs one, as is done here.
     visible = torch.ones(1, 1, length, dtype=torch.bool, device=comm.device)
-    needs_mask = is_compiled
+    needs_mask = False
     if padding is not None:
         visible = _whole(padding, comm, length).bool()[:, None, :]
-        needs_mask = needs_mask or padding.shape[1] == length or not visible.all()
+        needs_mask = not visible.all()
     elif positions is not None and positions.dim() == 2 and not (is_causal and _keeps_cache(model, given)):
         # transformers takes a position that does not follow the one before for the start of a document.
         positions = _whole(positions, comm, length)
@@ -62,16 +62,20 @@ def with_whole_mask(
                 "a causal mask keep apart. Say what each position sees, with an `attention_mask` of shape "
                 f"(batch, 1, {length}, {length}) that you do not split."
             )
-        needs_mask = needs_mask or is_packed
+        needs_mask = is_packed
         if is_packed:
             visible = documents[:, :, None] == documents[:, None, :]
-    if not needs_mask and window is None:
+    # Compiled code cannot read values, so it may build a mask where none is needed.
+    may_build_one = is_compiled or (padding is not None and padding.shape[1] == length)
+    if not (needs_mask or may_build_one) and window is None:
         return None
     if is_causal is None:
         raise UsageError(
             f"The attention layers of {type(model).__name__} do not all say that they are causal, or that they are "
             "not, so its mask cannot be built for a split sequence. Use `shard` or `tensor` in place of `context`."
         )
+    if not needs_mask and window is None:
+        return (), given | {"attention_mask": in_place_of_a_mask(is_causal, comm.device)}
     if is_causal:
         visible = visible.expand(-1, length, -1).tril()
     mask: Any = visible[:, None]
