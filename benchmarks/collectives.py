@@ -1,4 +1,4 @@
-"""The time of `all_reduce`, and how it grows with the number of ranks."""
+"""The time of `all_reduce` and `gather`, and how the former grows with the number of ranks."""
 
 from functools import partial
 from typing import Any
@@ -29,19 +29,40 @@ def all_reduce(fabric: Fabric, peers: list[str]) -> list[Row]:
         ("1 MB", "gloo", torch.zeros(2**18), 10, 0.2),
         ("32 MB", "gloo", torch.zeros(2**23), 1, 0.35),
     ]
-    rows = []
+    found = []
     for what, baseline, data, repeats, target in cases:
         contenders = {name: partial(call, data) for name, call in calls.items()}
         seconds, ratios = interleave(contenders, 60 // fabric.world_size, repeats, between=fabric.barrier)
         if fabric.world_size == 2:
-            rows.append(Row(f"all_reduce of {what}", baseline, seconds, ratios, target))
+            found.append(Row(f"all_reduce of {what}", baseline, seconds, ratios, target))
         else:  # the targets are for two ranks
-            rows.append(Row(f"all_reduce of {what}, {fabric.world_size} ranks", baseline, seconds, ratios))
-    return rows
+            found.append(Row(f"all_reduce of {what}, {fabric.world_size} ranks", baseline, seconds, ratios))
+    return found
 
 
-def measure() -> list[Row]:
-    return on_ranks(2, all_reduce, PEERS)
+def gather_objects(records: list[Any]) -> list[Any]:
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, records)
+    return [record for part in parts for record in part]
+
+
+def gather(fabric: Fabric) -> Row:
+    """Lightning Fabric has no call that gathers objects."""
+    records = [{"id": number, "answer": f"answer {number}", "score": number / 7} for number in range(10_000)]
+    calls = {RAW: gather_objects, OURS: fabric.gather}
+    if ACCELERATE in PEERS:
+        calls[ACCELERATE] = partial(peer(ACCELERATE).gather_for_metrics, use_gather_object=True)
+    contenders = {name: partial(call, records) for name, call in calls.items()}
+    timings = interleave(contenders, 20, between=fabric.barrier)
+    return Row("gather of 10,000 records from each rank", "`all_gather_object`", *timings, 1.2)
+
+
+def on_two_ranks(fabric: Fabric) -> list[Row]:
+    return [*all_reduce(fabric, PEERS), gather(fabric)]
+
+
+def rows() -> list[Row]:
+    return on_ranks(2, on_two_ranks)
 
 
 def growth() -> list[Row]:
@@ -49,4 +70,4 @@ def growth() -> list[Row]:
 
 
 if __name__ == "__main__":
-    print(*measure(), *growth(), sep="\n")
+    print(*rows(), *growth(), sep="\n")

@@ -1,6 +1,8 @@
-"""The time of a training step: in one process with its loader, and under DDP."""
+"""The time of a training step: in one process with its loader, under DDP, and with micro-batches. And set-up."""
 
+import gc
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -75,7 +77,7 @@ def ddp(fabric: Fabric) -> list[Row]:
         ("DDP step, 4 layers of width 1024", partial(mlp, 1024), (32, 1024), 4, 30, 0.80),
         ("DDP step, 4-layer transformer", transformer, (8, 128, 256), 1, 30, 1.00),
     ]
-    rows = []
+    found = []
     for work, make, shape, steps, rounds, target in cases:
         batches = [(torch.randn(shape), torch.randint(10, shape[:1]))] * steps
         loops = {
@@ -83,14 +85,99 @@ def ddp(fabric: Fabric) -> list[Row]:
             for name, library in libraries.items()
         }
         seconds, ratios = interleave(loops, rounds, between=fabric.barrier)
-        rows.append(Row(work, "raw DDP on gloo", seconds / steps, ratios, target))
+        found.append(Row(work, "raw DDP on gloo", seconds / steps, ratios, target))
     assert ACCELERATE not in libraries or libraries[ACCELERATE].num_processes == 2
-    return rows
+    return found
 
 
-def measure() -> list[Row]:
-    return [*overhead(), *on_ranks(2, ddp)]
+def narrow(tensors: int) -> nn.Module:
+    """A model with many small tensors, whose step is bound by the host, as a large model's is on a GPU."""
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(tensors // 2)))
+
+
+def accumulating_step(library: Any, model: nn.Module, batches: list[torch.Tensor], ranks: int) -> Callable[[], None]:
+    """A step on micro-batches of unequal size, with clipping. Only fabric has `weight=`: the others sum the weights."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    if library is None:
+        parameters = list(model.parameters())
+        model = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+        backward, no_sync = torch.Tensor.backward, getattr(model, "no_sync", nullcontext)
+        clip = partial(nn.utils.clip_grad_norm_, parameters, 1.0)
+    elif hasattr(library, "prepare"):
+        model, optimizer = library.prepare(model, optimizer)
+        backward, no_sync = library.backward, partial(library.no_sync, model)
+        clip = partial(library.clip_grad_norm_, list(model.parameters()), 1.0)
+    else:
+        model, optimizer = library.setup(model, optimizer)
+        backward, no_sync = library.backward, partial(library.no_backward_sync, model)
+        clip = partial(library.clip_gradients, model, optimizer, max_norm=1.0)
+    takes_weights = isinstance(library, Fabric)
+
+    def run() -> None:
+        total = torch.tensor(sum(map(len, batches)))
+        if ranks > 1 and not takes_weights:
+            torch.distributed.all_reduce(total)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else no_sync():
+                loss = model(batch).square().mean()
+                if takes_weights:
+                    backward(loss, weight=len(batch))
+                else:
+                    backward(loss * (len(batch) * ranks / total))
+        clip()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return run
+
+
+def accumulation(fabric: Fabric, work: str, tensors: int, micro_batches: int, rounds: int, target: float) -> Row:
+    ranks = fabric.world_size
+    batches = [torch.randn(4 + number, 8) for number in range(micro_batches)]
+    libraries = {RAW: None, OURS: fabric} | {name: peer(name, ranks) for name in PEERS}
+    steps = {name: accumulating_step(library, narrow(tensors), batches, ranks) for name, library in libraries.items()}
+    for step in steps.values():
+        for _ in range(16 // micro_batches):  # fabric checks its first passes
+            step()
+    return Row(work, "by hand", *interleave(steps, rounds, between=fabric.barrier), target)
+
+
+def accumulation_in_one_process() -> Row:
+    work = "two micro-batches with `weight=` and clipping, 3,000 tensors, 1 process"
+    return accumulation(Fabric(accelerator="cpu", devices=1), work, 3000, 2, rounds=12, target=1.15)
+
+
+def accumulation_under_ddp(fabric: Fabric) -> Row:
+    work = "four micro-batches with `weight=` and clipping, 300 tensors, DDP"
+    return accumulation(fabric, work, 300, 4, rounds=30, target=1.05)
+
+
+def set_up(fabric: Fabric) -> Row:
+    built: list[Any] = []
+
+    def build() -> None:
+        model = narrow(3000)
+        built[:] = model, torch.optim.SGD(model.parameters(), lr=1e-3)
+        gc.collect()  # the models of earlier turns
+        fabric.barrier()
+
+    contenders = {
+        RAW: lambda: nn.parallel.DistributedDataParallel(built[0]),
+        OURS: lambda: Fabric(accelerator="cpu", devices=2).setup(*built),
+    }
+    for name in PEERS:
+        other = peer(name, 2)
+        contenders[name] = partial(lambda call: call(*built), other.prepare if name == ACCELERATE else other.setup)
+    return Row("set-up of 3,000 tensors, DDP", "torch's DDP", *interleave(contenders, 5, between=build), 1.5)
+
+
+def on_two_ranks(fabric: Fabric) -> list[Row]:
+    return [*ddp(fabric), accumulation_under_ddp(fabric), set_up(fabric)]
+
+
+def rows() -> list[Row]:
+    return [*overhead(), accumulation_in_one_process(), *on_ranks(2, on_two_ranks)]
 
 
 if __name__ == "__main__":
-    print(*measure(), sep="\n")
+    print(*rows(), sep="\n")
