@@ -45,11 +45,10 @@ def _cast_once(
 ) -> Any:
     if torch.compiler.is_compiling():  # an id would tie the compiled code to this very tensor
         return _cast(cast, node, path, ancestors, done)
-    if id(node) not in done:
-        done[id(node)] = (
-            node,
-            _cast(cast, node, path, ancestors, done),
-        )  # the node too, so that its id is not used again
+    if type(node) in tree.SCALAR_TYPES:
+        return node
+    if id(node) not in done:  # the node is kept too, so that its id is not used again
+        done[id(node)] = node, _cast(cast, node, path, ancestors, done)
     return done[id(node)][1]
 
 
@@ -58,7 +57,7 @@ def _cast(
 ) -> Any:
     if isinstance(node, Tensor):
         return cast(node)
-    entries = _entries(node)
+    entries = None if tree.holds_only_scalars(node) else _entries(node)
     if entries is None:
         return node
     if _is_batch_object(node):  # which may refer to itself

@@ -1,7 +1,6 @@
 """The norm of a whole gradient, however it is sharded, and clipping by it."""
 
 import math
-from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -12,8 +11,10 @@ from fabric._core.tensors import shards, torch_private
 from fabric.errors import NonFiniteError
 
 
-def total_norm(gradients: Iterable[Tensor], order: float, comm: Communicator) -> Tensor:
+def total_norm(gradients: list[Tensor], order: float, comm: Communicator) -> Tensor:
     """The norm that one process would find, as a plain tensor on this rank's device."""
+    if shards.are_plain(gradients):
+        return _norm(gradients, order, comm.device)
     sharded: list[Tensor] = []
     unsharded: list[Tensor] = []
     for gradient in gradients:
@@ -29,20 +30,21 @@ def total_norm(gradients: Iterable[Tensor], order: float, comm: Communicator) ->
 
 
 def _norm(tensors: list[Tensor], order: float, device: torch.device) -> Tensor:
-    tensors = [tensor for tensor in tensors if tensor.numel()]
+    tensors = list(filter(Tensor.numel, tensors))
     if not tensors:
         return torch.zeros((), device=device)
     norms: list[Tensor] = []
-    if full_width := [tensor for tensor in tensors if tensor.element_size() >= 4]:
+    if full_width := [tensor for tensor in tensors if tensor.itemsize >= 4]:
         norms += torch_private.foreach_norm(full_width, order)
-    if half_width := [tensor for tensor in tensors if tensor.element_size() < 4]:
+    if len(full_width) < len(tensors):
+        half_width = [tensor for tensor in tensors if tensor.itemsize < 4]
         norms += torch_private.foreach_norm(half_width, order, torch.float32)
     return torch.linalg.vector_norm(shards.stack_scalars(norms, device), order)
 
 
-def clip_(gradients: Iterable[Tensor], norm: Tensor, max_norm: float | None, max_value: float | None) -> None:
+def clip_(gradients: list[Tensor], norm: Tensor, max_norm: float | None, max_value: float | None) -> None:
     """Clip in place, with the arithmetic of `torch.nn.utils`. A limit of 0 clips nothing."""
-    values = [shards.to_local(gradient) for gradient in gradients]
+    values = shards.all_to_local(gradients)
     if max_norm:
         shards.scale_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
     elif max_value and values:

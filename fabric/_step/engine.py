@@ -107,13 +107,15 @@ class GradientEngine:
 
     def _check_parameters(self, loss: Tensor, is_weighted: bool) -> None:
         """A loss's factor is taken out again only of gradients that are known here, so find any new parameters."""
-        from fabric._step.gradients.strays import Strays
-
         for record in filter(self.registry.has_changed, self.registry.optimizers):
             self.assign(record)
-        self._pass.hook_parameters()
+        if self._pass.has_lazy_parameters:
+            self._pass.hook_parameters()
         if self.overflows or is_weighted:
-            self._strays = self._strays or Strays()
+            if self._strays is None:
+                from fabric._step.gradients import strays
+
+                self._strays = strays.Strays()
             self._strays.check(loss, "fp16's loss scale" if self.overflows else "a `weight`", self.registry.grad_syncs)
 
     def _multiplied(self, loss: Tensor, weighting: Weighting, scale: Tensor | None) -> Tensor:

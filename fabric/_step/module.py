@@ -127,6 +127,9 @@ class FabricModule(nn.Module):
     def _fabric_run_with_cast_inputs(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         precision = self._fabric_precision
         cast_args, cast_kwargs = self._fabric_convert_input((args, kwargs))
+        if not torch.compiler.is_compiling() and cast_args is args and cast_kwargs is kwargs:
+            with precision.forward_context():
+                return function(*args, **kwargs)
         write_back = _precision.casting.WriteBack((args, kwargs), (cast_args, cast_kwargs))
         with precision.forward_context():
             output = function(*cast_args, **cast_kwargs)

@@ -48,6 +48,12 @@ class Stepper:
         found = {p: grad for state in self.record.states for p, grad in state.gradients().items()}
         return {parameter: found[parameter] for parameter in self.record.parameters if parameter in found}
 
+    def _gradients_by_id(self) -> dict[int, Tensor]:
+        """`gradients` by the ids of the parameters, since a tensor's hash is a call of Python code."""
+        if self.scaled:  # which may have fp32 copies
+            return {id(parameter): grad for parameter, grad in self.gradients().items()}
+        return {id(parameter): grad for parameter in self.record.parameters if (grad := parameter.grad) is not None}
+
     @staticmethod
     def clip(
         steppers: Iterable["Stepper"],
@@ -63,19 +69,20 @@ class Stepper:
         comm = engine.strategy.comm
         if any(stepper.engine is not engine for stepper in steppers):
             raise UsageError("These optimizers were set up by different Fabrics. Set all of them up with the same one.")
-        by_parameter: dict[Tensor, Tensor] = {}  # so that a parameter of two optimizers counts, and is clipped, once
+        by_parameter: dict[int, Tensor] = {}  # so that a parameter of two optimizers counts, and is clipped, once
         for stepper in steppers:
             stepper.make_final("clip_gradients")
         for stepper in steppers:
-            by_parameter |= stepper.gradients()
+            by_parameter |= stepper._gradients_by_id()
+        gradients = list(by_parameter.values())
         with torch.no_grad():
-            norm = clip.total_norm(by_parameter.values(), order, comm)
+            norm = clip.total_norm(gradients, order, comm)
             if must_be_finite:
                 comm.flush_graph()
                 clip.require_finite(norm)
             elif must_be_finite is None and not engine.overflows:
                 engine.late_checks.add(norm, clip.require_finite)
-            clip.clip_(by_parameter.values(), norm, max_norm, max_value)
+            clip.clip_(gradients, norm, max_norm, max_value)
         states = [state for stepper in steppers for state in stepper.record.states]
         if engine.overflows:
             engine.overflows.after_clip(states, norm)

@@ -43,8 +43,8 @@ class BuiltinLogger(Logger):
             self._log_queue.deliver()
 
     def _prefixed(self, metrics: Any) -> dict[str, Any]:
-        start = f"{self._prefix}-" if self._prefix else ""
-        return {start + name: value for name, value in flatten_metrics(metrics, self._takes_as_is).items()}
+        flat = flatten_metrics(metrics, self._takes_as_is)
+        return {f"{self._prefix}-{name}": value for name, value in flat.items()} if self._prefix else flat
 
     def _takes_as_is(self, value: Any) -> bool:
         """Whether the library behind this logger has its own way to record such a value."""

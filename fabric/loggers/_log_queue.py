@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -119,23 +120,12 @@ class LogQueue:
             raise ConfigError(f"log_dict() takes a dict, but got {metrics!r}. For one value, use log(name, value).")
         is_writer = self.strategy.is_global_zero and bool(self._loggers)
         pending: list[_PendingValue] = []
-
-        def start_reading(path: tree.Path, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            if value.numel() != 1:
-                name = tree.show_path(path[1:], root="metrics" if path[0] == 0 else "step")
-                raise ConfigError(f"{name} has the shape {list(value.shape)}. Log one number, such as its mean.")
-            value = shards.full_tensor(value)
-            self._logged_device_tensor |= not value.is_cpu
-            if not is_writer:
-                return None
-            if value.is_cpu:
-                return value.item()
-            pending.append(_PendingValue(self.strategy.accelerator.to_host_async(value)))
-            return pending[-1]
-
-        entry = tree.map_leaves(start_reading, (dict(metrics), step))
+        start_reading = partial(self._start_reading, is_writer, pending)
+        values = {
+            name: value if type(value) in tree.SCALAR_TYPES else start_reading((0, name), value)
+            for name, value in metrics.items()
+        }
+        entry = values, step if type(step) in tree.SCALAR_TYPES else start_reading((1,), step)
         if not is_writer:
             return
         self._queue.append((entry, pending))
@@ -146,6 +136,24 @@ class LogQueue:
                 logger._before_first_entry()
         # A full queue is drained by half, so that the host does not wait again at the very next call.
         self.deliver(keep=_MAX_QUEUED if len(self._queue) <= _MAX_QUEUED else _MAX_QUEUED // 2)
+
+    def _start_reading(self, is_writer: bool, pending: list[_PendingValue], path: tree.Path, value: Any) -> Any:
+        """The value, with each tensor replaced by its number or else by a new item of `pending`."""
+        if not isinstance(value, Tensor):
+            if tree.children(value) is None:
+                return value
+            return tree.map_leaves(partial(self._start_reading, is_writer, pending), value, path)
+        if value.numel() != 1:
+            name = tree.show_path(path[1:], root="metrics" if path[0] == 0 else "step")
+            raise ConfigError(f"{name} has the shape {list(value.shape)}. Log one number, such as its mean.")
+        value = shards.full_tensor(value)
+        if value.is_cpu:
+            return value.item() if is_writer else None
+        self._logged_device_tensor = True
+        if not is_writer:
+            return None
+        pending.append(_PendingValue(self.strategy.accelerator.to_host_async(value)))
+        return pending[-1]
 
     def deliver(self, keep: int = 0) -> None:
         """Give the loggers the entries that are ready, and wait for the device until at most `keep` are left."""

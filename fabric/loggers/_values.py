@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fabric._core.tensors import tree
 from fabric.errors import ConfigError
 
 
@@ -20,6 +21,8 @@ def flatten_metrics(metrics: Any, keep: Callable[[Any], bool] = lambda _: False)
 
     A value for which `keep` is true is neither taken apart nor converted.
     """
+    if _is_flat(metrics):
+        return dict(metrics)
 
     def convert(value: Any) -> Any:
         if keep(value):
@@ -54,6 +57,13 @@ def scalars(metrics: Mapping[str, Any]) -> dict[str, int | float | str]:
         elif value != {}:
             raise ConfigError(f"{name}={value!r} is neither a number nor text. Give it to logger.experiment.")
     return found
+
+
+def _is_flat(values: Any) -> bool:
+    """Whether this is the usual case: a dict that has only Python's own numbers and text, under names."""
+    if type(values) is not dict:
+        return False
+    return set(map(type, values)) <= {str} and tree.SCALAR_TYPES.issuperset(map(type, values.values()))
 
 
 def _leaves(values: Any, keep: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:

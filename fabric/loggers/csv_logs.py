@@ -1,6 +1,7 @@
 """Metrics as a CSV file. Someone may have edited the file in a spreadsheet since the last write."""
 
 import csv
+import functools
 import io
 from collections.abc import Iterable
 from numbers import Number
@@ -38,11 +39,12 @@ class _CSVFile(RowFile):
 
     @override
     def add(self, row: dict[str, Any]) -> None:
-        self.rows.append({_escape_formula(_printable(name).strip()): _cell(value) for name, value in row.items()})
+        cells = [value if type(value) in (float, int) else _cell(value) for value in row.values()]
+        self.rows.append(dict(zip(_column_names(tuple(row)), cells, strict=True)))
 
     @override
-    def write(self, rows: list[dict[str, str]]) -> None:
-        names = {name for row in rows for name in row}
+    def write(self, rows: list[dict[str, Any]]) -> None:
+        names = set().union(*rows)
         if self.size() == self._size_after_write and names.issubset(self._columns):
             self.append(_to_csv([row.get(name, "") for name in self._columns] for row in rows))
         else:
@@ -81,6 +83,11 @@ def _parse(data: bytes) -> list[list[str]]:
     return [names, *earlier]
 
 
+@functools.lru_cache(64)
+def _column_names(names: tuple[str, ...]) -> list[str]:
+    return [_escape_formula(_printable(name).strip()) for name in names]
+
+
 def _cell(value: Any) -> str:
     if value is None:
         return ""
@@ -97,7 +104,7 @@ def _escape_formula(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
-def _to_csv(rows: Iterable[list[str]]) -> str:
+def _to_csv(rows: Iterable[list[Any]]) -> str:
     out = io.StringIO()
     csv.writer(out).writerows(rows)
     return out.getvalue()

@@ -349,19 +349,15 @@ def test_shapes_in_a_graph():
     assert not torch_private.has_scalar_output(weight.neg().grad_fn)
 
 
-def test_open_contexts():
-    def contexts():
-        return torch_private.has_saved_tensors_hooks(), torch_private.is_inside_torch_func()
-
-    seen = [contexts()]
+def test_is_inside_torch_func():
+    seen = [torch_private.is_inside_torch_func()]
 
     def record(x):
-        seen.append(contexts())
+        seen.append(torch_private.is_inside_torch_func())
         return x
 
-    checkpoint(record, torch.ones(1, requires_grad=True), use_reentrant=False)
     torch.func.vmap(record)(torch.ones(1))
-    assert seen == [(False, False), (True, False), (False, True)]
+    assert seen == [False, True]
 
 
 def test_fused_optimizer_skips_its_own_step():

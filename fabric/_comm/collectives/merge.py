@@ -1,5 +1,6 @@
 """The rule by which `gather` merges one value from each rank into one."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ def merge(values: list[Any], pad_value: float | None, path: tree.Path = ()) -> A
     if all(isinstance(value, Tensor) for value in values):
         return _concatenate(values, pad_value, path)
     if all(isinstance(value, list) for value in values):
-        return [item for value in values for item in value]
+        return list(itertools.chain.from_iterable(values))
     children = [tree.children(value) for value in values]
     is_container = {items is not None for items in children}
     if len(is_container) > 1 or any(isinstance(value, Tensor | list) for value in values):

@@ -85,12 +85,16 @@ def unpack(skeleton: bytes, tensors: Sequence[Any], device: torch.device | str =
 
     The tensors that `pack` has copied from a device into the skeleton go to `device`.
     """
+    return _Unpacker(skeleton, tensors, device).load()
 
-    class Unpacker(pickle.Unpickler):
-        @override
-        def find_class(self, module: str, name: str) -> Any:
-            if module != __name__:
-                return super().find_class(module, name)
-            return tensors.__getitem__ if name == _taken_out.__name__ else partial(_moved, device=device)
 
-    return Unpacker(io.BytesIO(skeleton)).load()
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: Sequence[Any], device: torch.device | str) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._tensors, self._device = tensors, device
+
+    @override
+    def find_class(self, module: str, name: str) -> Any:
+        if module != __name__:
+            return super().find_class(module, name)
+        return self._tensors.__getitem__ if name == _taken_out.__name__ else partial(_moved, device=self._device)

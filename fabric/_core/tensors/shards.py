@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,6 +27,16 @@ def to_local(tensor: Any) -> Tensor:
     if is_sharded(tensor):
         return torch_private.dtensor_shard(tensor)
     return torch_private.sparse_values(tensor) if tensor.is_sparse else tensor
+
+
+def are_plain(tensors: list[Tensor]) -> bool:
+    """Whether each tensor is its own `to_local`. This takes a fraction of the time of asking each."""
+    return set(map(type, tensors)) <= {Tensor} and not any(map(attrgetter("is_sparse"), tensors))
+
+
+def all_to_local(tensors: list[Tensor]) -> list[Tensor]:
+    """`to_local` of each tensor."""
+    return tensors if are_plain(tensors) else list(map(to_local, tensors))
 
 
 def full_tensor(tensor: Any) -> Tensor:

@@ -347,11 +347,6 @@ def has_scalar_output(node: Any) -> bool:
     return [list(output.shape) for output in node._input_metadata] == [[]]
 
 
-def has_saved_tensors_hooks() -> bool:
-    """Whether a `saved_tensors_hooks` context is open, as inside an activation checkpoint."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 def is_inside_torch_func() -> bool:
     """Whether a transform of `torch.func`, such as `grad` or `vmap`, is running the caller."""
     return torch._C._are_functorch_transforms_active()

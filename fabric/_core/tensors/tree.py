@@ -17,6 +17,15 @@ Path = tuple[Any, ...]
 MAX_DEPTH = 100
 """How deeply containers may be nested. A container that holds itself reaches this before Python's recursion limit."""
 
+SCALAR_TYPES = frozenset((int, float, bool, str, bytes, type(None)))
+
+
+def holds_only_scalars(node: Any) -> bool:
+    """Whether this is a list or tuple of numbers and text, such as token ids, which a search for tensors can skip."""
+    if torch.compiler.is_compiling() or type(node) not in (list, tuple):
+        return False
+    return SCALAR_TYPES.issuperset(map(type, node))
+
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """A container's (key, value) pairs, or None for a leaf."""
@@ -80,15 +89,23 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
         return function(path, node)
     check_depth(path)
     mapped = [(key, map_leaves(function, value, (*path, key))) for key, value in items]
-    unchanged = all(is_same(new, old) for (_, new), (_, old) in zip(mapped, items, strict=True))
-    return node if unchanged else rebuild(node, mapped)
+    return node if _is_unchanged(mapped, items) else rebuild(node, mapped)
 
 
-def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
-    """Replace each tensor with `function(tensor)`."""
+def map_tensors(function: Callable[[Tensor], Any], node: Any, path: Path = ()) -> Any:
+    """Replace each tensor with `function(tensor)`. A container in which nothing changes is returned itself."""
     if isinstance(node, Tensor):
         return function(node)
-    return map_leaves(lambda _, leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
+    items = None if holds_only_scalars(node) else children(node)
+    if items is None:
+        return node
+    check_depth(path)
+    mapped = [(key, map_tensors(function, value, (*path, key))) for key, value in items]
+    return node if _is_unchanged(mapped, items) else rebuild(node, mapped)
+
+
+def _is_unchanged(mapped: list[tuple[Any, Any]], items: list[tuple[Any, Any]]) -> bool:
+    return all(is_same(new, old) for (_, new), (_, old) in zip(mapped, items, strict=True))
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -115,22 +132,28 @@ def supports_non_blocking(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta", "mps", "xla")
 
 
-def move(data: Any, device: torch.device | str, path: Path = ()) -> Any:
+def move(data: Any, device: torch.device | str) -> Any:
     """Move every tensor, and every other object that has a `.to(device)`, to `device`.
 
     Where the device allows it, the host does not wait for the copies.
     """
     device = torch.device(device)
+    return _move(data, device, supports_non_blocking(device), ())
+
+
+def _move(data: Any, device: torch.device, non_blocking: bool, path: Path) -> Any:
     if isinstance(data, Tensor):
-        return data.to(device, non_blocking=supports_non_blocking(device))
+        return data.to(device, non_blocking=non_blocking)
+    if holds_only_scalars(data):
+        return data[:]
     if callable(getattr(data, "to", None)) and not isinstance(data, type):
         from fabric._core.tensors.uploads import Uploads
 
-        with Uploads(device) if supports_non_blocking(device) else nullcontext():
+        with Uploads(device) if non_blocking else nullcontext():
             moved = data.to(device)
         return data if moved is None else moved
     items = children(data)
     if items is None:
         return data
     check_depth(path)
-    return rebuild(data, [(key, move(value, device, (*path, key))) for key, value in items])
+    return rebuild(data, [(key, _move(value, device, non_blocking, (*path, key))) for key, value in items])

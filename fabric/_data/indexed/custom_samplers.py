@@ -5,6 +5,7 @@ chunk of its items, and its shuffles are undone after the pass.
 """
 
 import itertools
+import operator
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -139,9 +140,10 @@ def _is_shuffle(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, list):
-        old_ids, new_ids = list(map(id, old)), list(map(id, new))
-        return old_ids != new_ids and sorted(old_ids) == sorted(new_ids)
-    if isinstance(old, Tensor):
+        if len(old) != len(new) or all(map(operator.is_, old, new)):
+            return False
+        old, new = (np.fromiter(map(id, values), np.uintp, len(values)) for values in (old, new))
+    elif isinstance(old, Tensor):
         if old.is_floating_point():
             return False
         old, new = old.cpu().numpy(), new.cpu().numpy()

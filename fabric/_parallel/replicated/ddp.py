@@ -69,7 +69,8 @@ class DDPGradSync(AllReduceGradSync):
             # The compiler and torch.func cannot trace DDP. They get the bare module, and backward is not overlapped.
             if torch.compiler.is_compiling() or is_inside_torch_func():
                 return function(*args, **kwargs)
-            ddp = self._usable_ddp()
+            # The check visits every parameter, and a micro-batch that DDP does not reduce needs none.
+            ddp = self._usable_ddp() if self.will_reduce() else None
             if ddp is None or not self.sync_enabled or self.in_join:
                 return function(*args, **kwargs)
             vars(self._caller)["function"] = function

@@ -39,10 +39,11 @@ class ReachedParameters:
     def _on_gradient(reference: "weakref.ref[ReachedParameters]", index: int, gradients: tuple[Tensor | None]) -> None:
         if (self := reference()) is not None:
             self._latest = index, gradients[0] is None
-            self._count_latest()
+            if self._is_armed:
+                self._count_latest()
 
     def _count_latest(self) -> None:
-        if self._is_armed and self._latest is not None:
+        if self._latest is not None:
             index, is_none = self._latest
             self._indices.add(index)
             if is_none:

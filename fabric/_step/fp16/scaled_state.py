@@ -48,6 +48,10 @@ class ScaledState(GradState):
         return super().gradients() | self._fp32_copies
 
     @override
+    def gradient_list(self) -> list[Tensor]:
+        return list(self.gradients().values()) if self._fp32_copies else super().gradient_list()
+
+    @override
     def record_backward(self, weight: Tensor | None, normalizer: Tensor | None, is_reduced: bool | None) -> None:
         super().record_backward(weight, normalizer, is_reduced)
         self.was_reported, self.overflowed, self._scaled_norms = False, None, {}

@@ -49,6 +49,8 @@ class BackwardPass:
         self._comm, self._share = strategy.mesh.gradient_comm, strategy.comm.batch_share
         self.share_hooks = ShareHooks(self._share, registry)
         self._hooked: weakref.WeakSet[GradSync] = weakref.WeakSet()
+        self.has_lazy_parameters = False
+        """Whether `hook_parameters` has had to leave a module out."""
         self.always_communicates = False
         """Whether a module was ever set up whose passes communicate even under `no_backward_sync`."""
         self.is_distributed = False
@@ -72,8 +74,12 @@ class BackwardPass:
 
     def hook_parameters(self) -> None:
         """Hook the parameters that have no hook yet. A lazy layer can get one only after its first forward."""
+        self.has_lazy_parameters = False
         for grad_sync in self._registry.grad_syncs:
-            if grad_sync in self._hooked or any(map(nn.parameter.is_lazy, grad_sync.parameters)):
+            if grad_sync in self._hooked:
+                continue
+            if any(map(nn.parameter.is_lazy, grad_sync.parameters)):
+                self.has_lazy_parameters = True
                 continue
             self._hooked.add(grad_sync)
             hook = _gradient_hook(weakref.ref(self), weakref.ref(grad_sync))
@@ -100,9 +106,7 @@ class BackwardPass:
         self._end(None)
 
     def on_gradient(self, grad_sync: GradSync) -> None:
-        """Called by autograd for each gradient of a module."""
-        if grad_sync in self.reached:
-            return
+        """Called by autograd for the first gradient of a module."""
         if not self._share.is_in_loss and not self.reached:
             self._before_bare()
             self.share_hooks.note_pass(is_bare=True)
@@ -184,7 +188,8 @@ def _gradient_hook(
     backward_pass: "weakref.ref[BackwardPass]", grad_sync: "weakref.ref[GradSync]"
 ) -> Callable[[Tensor], None]:
     def hook(parameter: Tensor) -> None:
-        if (live_grad_sync := grad_sync()) is not None and (live_pass := backward_pass()) is not None:
+        live_pass, live_grad_sync = backward_pass(), grad_sync()
+        if live_pass is not None and live_grad_sync not in live_pass.reached and live_grad_sync is not None:
             live_pass.on_gradient(live_grad_sync)
 
     return hook

@@ -14,6 +14,7 @@ device tensors, so nothing here waits for the device.
 import copy
 import enum
 from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ class GradState:
         """The sum of this rank's weights."""
         self.had_gradients = False
         """False if the passes that count for this state have reached none of its parameters."""
-        self._unfinished_versions: list[tuple[int, int]] | None = None
+        self._unfinished_versions: list[int] | None = None
         self._weight_version: tuple[Tensor, int] | None = None
 
     def split_off(self, parameters: Collection[Tensor]) -> Self:
@@ -94,12 +95,16 @@ class GradState:
         """Each gradient by its parameter."""
         return {parameter: grad for parameter in self.parameters if (grad := parameter.grad) is not None}
 
+    def gradient_list(self) -> list[Tensor]:
+        """The values of `gradients`, without the cost of hashing each parameter."""
+        return [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
+
     def local_values(self) -> list[Tensor]:
         """The gradient values that this rank holds, as plain tensors."""
-        grads = list(self.gradients().values())
+        grads = self.gradient_list()
         if unreduced := self.grad_sync.unreduced_grads():
             grads += [grad for parameter in self.parameters for grad in unreduced.get(parameter, ())]
-        return [shards.to_local(grad) for grad in grads]
+        return shards.all_to_local(grads)
 
     # Transitions
 
@@ -152,8 +157,9 @@ class GradState:
         self.rescale(None, normalizer)
 
     def _multiply(self, factor: Tensor) -> None:
-        values = self.local_values()
-        shards.scale_([value for value in values if not value.requires_grad], factor)
+        shards.scale_([value for value in self.local_values() if not value.requires_grad], factor)
+        if not any(map(attrgetter("requires_grad"), self.gradient_list())):
+            return
         for parameter, grad in self.gradients().items():
             if grad.requires_grad:  # after create_graph=True, what is derived from it must have the factor too
                 with torch.enable_grad():
@@ -170,9 +176,10 @@ class GradState:
             parameter = next(parameter for parameter in self.parameters if parameter.grad is not None)
             self._weight_version = parameter, torch_private.version(parameter)
 
-    def versions(self) -> list[tuple[int, int]]:
+    def versions(self) -> list[int]:
         """A value that changes when a `.grad` is replaced or edited, except through `.data`."""
-        return [(id(grad), torch_private.version(grad)) for grad in self.gradients().values()]
+        grads = self.gradient_list()
+        return [*map(id, grads), *map(torch_private.version, grads)]
 
     def was_edited_too_early(self) -> bool:
         """Whether the user has changed gradients that were unfinished."""

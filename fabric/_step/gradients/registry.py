@@ -5,6 +5,7 @@ partition depends only on the set-up calls, never on what has been garbage-colle
 a state is held by the set-up modules and optimizers that have its parameters.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -164,7 +165,8 @@ class Registry:
 
     def has_changed(self, record: OptimizerRecord) -> bool:
         """Whether the optimizer has other parameters than `assign` last saw."""
-        return list(map(id, parameters_of(record.optimizer))) != list(map(id, record.parameters))
+        parameters = parameters_of(record.optimizer)
+        return len(parameters) != len(record.parameters) or any(map(operator.is_not, parameters, record.parameters))
 
     def assign(self, record: OptimizerRecord) -> None:
         """Find the states of an optimizer's parameters. This communicates if they have changed."""
