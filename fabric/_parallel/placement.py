@@ -12,7 +12,7 @@ from fabric._comm.communicator import Communicator
 from fabric._core.tensors import torch_private
 from fabric._core.tensors.quantized import has_quantized_layers, is_quantized
 from fabric._core.tensors.shards import is_sharded
-from fabric._core.tensors.torch_private import inner_tensors, parameter_slots, without_wrapper_names
+from fabric._core.tensors.torch_private import buffer_slots, inner_tensors, parameter_slots, without_wrapper_names
 from fabric.errors import ConfigError
 
 Slot = tuple[nn.Module, str]
@@ -55,7 +55,13 @@ def is_empty(tensor: Tensor) -> bool:
 
 def has_empty_tensors(module: nn.Module) -> bool:
     """Whether any parameter or buffer is empty, or any of the tensors inside a quantized one."""
-    return any(is_empty(part) for tensor in named_tensors(module).values() for part in inner_tensors(tensor))
+    return any(is_empty(part) for tensor in _tensors(module) for part in inner_tensors(tensor))
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    """The module's parameters and buffers, tied ones repeated, in a third of the time that naming them takes."""
+    slots = [own for owner in module.modules() for own in (parameter_slots(owner), buffer_slots(owner))]
+    return [tensor for own in slots for tensor in own.values() if tensor is not None]
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -97,12 +103,15 @@ def move(module: nn.Module, device: torch.device) -> None:
     def stays(tensor: Tensor) -> bool:
         return tensor.is_meta or is_sharded(tensor)
 
-    with keep_tied(module):
-        # A model that transformers has quantized may refuse its own `to`.
-        if any(stays(tensor) or is_quantized(tensor) for tensor in named_tensors(module).values()):
-            torch_private.map_module_tensors(module, lambda tensor: tensor if stays(tensor) else tensor.to(device))
-        else:
-            module.to(device)
+    tensors = _tensors(module)
+    is_there = all(type(tensor) in (Tensor, nn.Parameter) and tensor.device == device for tensor in tensors)
+    if not (is_there and torch_private.moves_only_its_slots(module)):
+        with keep_tied(module):
+            # A model that transformers has quantized may refuse its own `to`.
+            if any(stays(tensor) or is_quantized(tensor) for tensor in tensors):
+                torch_private.map_module_tensors(module, lambda tensor: tensor if stays(tensor) else tensor.to(device))
+            else:
+                module.to(device)
     if quantization := quantization_for(module):
         quantization.move_hidden_scales(module)
 
@@ -123,16 +132,16 @@ def sync_module_states(module: nn.Module, comm: Communicator) -> None:
                 "transformers, without tp_plan), and let set-up shard it: with a strategy such as 'tensor=2', which "
                 "uses the model's own plan, or in ModelParallelStrategy's parallelize_fn."
             )
-    check_same_tensors(module, comm, "Build the same model on every rank.")
+    check_same_tensors(tensors, comm, "Build the same model on every rank.")
     dense = [tensor for tensor in tensors.values() if not tensor.is_meta and not tensor.is_sparse]
     if quantization := quantization_for(module):
         dense += quantization.hidden_scales(module)
     comm.broadcast_coalesced(plain for tensor in dense for plain in inner_tensors(tensor))
 
 
-def check_same_tensors(module: nn.Module, comm: Communicator, advice: str) -> None:
-    """Raise on all ranks unless their modules have parameters and buffers of the same names, shapes and dtypes."""
-    lines = [_describe(name, tensor) for name, tensor in named_tensors(module).items()]
+def check_same_tensors(tensors: dict[str, Tensor], comm: Communicator, advice: str) -> None:
+    """Raise on all ranks unless their `named_tensors` have the same names, shapes and dtypes."""
+    lines = [_describe(name, tensor) for name, tensor in tensors.items()]
     comm.checked_all_gather(lines, describe=lambda: lines, advice=advice)
 
 

@@ -71,11 +71,14 @@ def setup_module(
             quantization.check_after_parallelize(module)
         if replaced := _replaced_parameters(before, module):
             replaced.tie_again(module)
-        if strategy.sync_module_states and comm.size > 1:
-            placement.check_same_tensors(module, comm, _SAME_PARAMETERS)
+        may_have_changed = getattr(strategy.parallelize, "__func__", None) is not Strategy.parallelize
+        if may_have_changed and strategy.sync_module_states and comm.size > 1:
+            placement.check_same_tensors(placement.named_tensors(module), comm, _SAME_PARAMETERS)
         if move and strategy.shards_model:
             placement.move(module, device)
-        if fill is None and placement.has_empty_tensors(module):  # `parallelize_fn` has added an empty parameter
+        if (
+            may_have_changed and fill is None and placement.has_empty_tensors(module)
+        ):  # `parallelize_fn` has added an empty parameter
             fill = _sharded_stages().take_initial_values(strategy, module, stack)
         needs_init = fill is not None and fill(module)
         if strategy.mesh.batch_comm.size > 1:

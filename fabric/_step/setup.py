@@ -114,12 +114,12 @@ class Setup:
     def _relink(self, optimizer: Optimizer) -> None:
         """Point the optimizer at the live parameters, and bring its state to where they are."""
         held = parameters_of(optimizer)
-        if lost := [self._removed[p] for p in held if p.requires_grad and p in self._removed]:
+        if self._removed and (lost := [self._removed[p] for p in held if p.requires_grad and p in self._removed]):
             raise ConfigError(
                 f"This {type(optimizer).__name__} trains {lost[0]!r}, which set-up has taken out of the model, and no "
                 "parameter has that name now. Set the model up first, and build the optimizer from what that returns."
             )
-        successors = {old: self._successors[old] for old in held if old in self._successors}
+        successors = {old: self._successors[old] for old in held if old in self._successors} if self._successors else {}
         if successors or any(map(state_of, optimizers_in(optimizer))):
             from fabric._setup import relink
 

@@ -127,6 +127,11 @@ def test_what_a_module_holds():
     assert (norm.weight.tolist(), norm.cache.tolist()) == ([1, 1], [2])
 
 
+def test_a_module_that_moves_other_tensors_is_recognized():
+    assert torch_private.moves_only_its_slots(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)))
+    assert not torch_private.moves_only_its_slots(nn.Sequential(nn.LSTM(1, 1)))
+
+
 @pytest.mark.parametrize("name", torch_private.MODULE_METHODS_THAT_PARENTS_CALL)
 def test_methods_that_a_parent_calls_on_its_child(name):
     parent, calls = nn.Sequential(nn.Identity()), []

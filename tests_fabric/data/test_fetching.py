@@ -2,8 +2,9 @@
 
 import cProfile
 
+import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from fabric import Fabric
 from tests_fabric.helpers.loading import Numbers
@@ -19,6 +20,26 @@ def test_a_data_set_may_fetch_a_batch_at_once():
             return {"indices": indices}
 
     loader = DataLoader(Batched(10), 4, collate_fn=str)
+    assert list(set_up(loader)) == list(loader)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("length", [0, 8, 10])
+def test_a_stream_that_rewinds_is_cut_as_torch_cuts_it(length, drop_last):
+    class Rewinding:
+        position = 0
+
+        def __next__(self):
+            self.position = (self.position + 1) % (length + 1)
+            if not self.position:
+                raise StopIteration
+            return self.position
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return Rewinding()
+
+    loader = DataLoader(Stream(), 4, drop_last=drop_last, collate_fn=str)
     assert list(set_up(loader)) == list(loader)
 
 

@@ -3,7 +3,8 @@
 import os
 import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,12 @@ class PrivateRandom:
         """Without a `seed`, the numbers are arbitrary until `seed` is called, and no entry continues the last."""
         self._seed = seed
         self._others = others
-        self._generators = (*GLOBAL_GENERATORS, *others)
         self._is_continued = seed is not None
         self._private_states: list[Any] = []
-        self._outer_numpy, self._private_numpy = _NumpyStateReader(), _NumpyStateReader()
+        # Found once, since a stream enters this context for each batch.
+        generators = (*GLOBAL_GENERATORS, *others)
+        self._outer_getters, self._setters = zip(*map(_getter_and_setter, generators), strict=True)
+        self._private_getters = [getter for getter, _ in map(_getter_and_setter, generators)]
 
     def restart(self, seed: int) -> None:
         """From now on, each entry begins at the start of this seed's sequence."""
@@ -44,7 +47,7 @@ class PrivateRandom:
     def __enter__(self) -> None:
         self._lock = _locks.get(pid := os.getpid()) or _locks.setdefault(pid, threading.RLock())
         self._lock.acquire()
-        self._outer_states = self._states(self._outer_numpy)
+        self._outer_states = [get() for get in self._outer_getters]
         if self._private_states:
             self._restore(self._private_states)
         elif self._seed is not None:
@@ -52,28 +55,24 @@ class PrivateRandom:
 
     def __exit__(self, *_: object) -> None:
         if self._is_continued:
-            self._private_states = self._states(self._private_numpy)
+            self._private_states = [get() for get in self._private_getters]
         self._restore(self._outer_states)
         self._lock.release()
 
-    def _states(self, numpy: "_NumpyStateReader") -> list[Any]:
-        return [numpy.read() if generator is np.random else _get_state(generator) for generator in self._generators]
-
     def _restore(self, states: list[Any]) -> None:
-        for generator, state in zip(self._generators, states, strict=True):
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif generator is random or isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.set_state(state)
+        for set_state, state in zip(self._setters, states, strict=True):
+            set_state(state)
 
 
-def _get_state(generator: Any) -> Any:
+def _getter_and_setter(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The functions that read and replace a generator's state."""
+    if generator is np.random:
+        return _NumpyStateReader().read, np.random.set_state
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    is_pythons = generator is random or isinstance(generator, random.Random)
-    return generator.getstate() if is_pythons else generator.get_state()
+        return partial(getattr, generator.bit_generator, "state"), partial(setattr, generator.bit_generator, "state")
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
 
 
 class _NumpyStateReader:

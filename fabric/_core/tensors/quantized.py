@@ -43,7 +43,7 @@ def has_quantized_layers(module: nn.Module) -> bool:
     return any(
         SHARDED_WEIGHTS in vars(layer)
         or is_bitsandbytes(layer, "Linear4bit", "Linear8bitLt")
-        or any(map(is_quantized, layer.parameters(recurse=False)))
+        or any(type(p) is not nn.Parameter and is_quantized(p) for p in torch_private.parameter_slots(layer).values())
         for layer in module.modules()
     )
 

@@ -190,6 +190,12 @@ def map_module_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) 
     module._apply(function)
 
 
+def moves_only_its_slots(module: nn.Module) -> bool:
+    """Whether `module.to` is torch's own throughout. A metric's, for one, also moves tensors that are in no slot."""
+    converters = {getattr(part._apply, "__func__", None) for part in module.modules()}
+    return converters == {nn.Module._apply} and getattr(module.to, "__func__", None) is nn.Module.to
+
+
 def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` was given, or `module` itself."""
     eval_frame = sys.modules.get("torch._dynamo.eval_frame")  # slow to import, and absent if nothing was compiled

@@ -230,16 +230,22 @@ class _Snapshot:
         self._kinds = self._current_kinds()
         # A conversion gives each parameter a new gradient accumulator, without DDP's hook, even if it is undone.
         self._accumulator: Any = get_gradient_edge(parameters[0]).node
-        bucketed = set(parameters)
-        self._slots = []
-        for owner in module.modules():
+        self._slots: list[tuple[dict[str, Any], str, Any]] = []
+        """Each place that leads from the module to one of the parameters, with what it holds."""
+        self._add_slots(module, set(map(id, parameters)), {})
+
+    def _add_slots(self, owner: nn.Module, bucketed: set[int], visited: dict[int, bool]) -> bool:
+        """Returns whether `owner` has any of the parameters, at any depth."""
+        if id(owner) not in visited:
+            visited[id(owner)] = False  # it may be its own descendant
             children, own = child_slots(owner), parameter_slots(owner)
-            self._slots += [(own, name, parameter) for name, parameter in own.items() if parameter in bucketed]
-            self._slots += [
-                (children, name, child)
-                for name, child in children.items()
-                if child is not None and not bucketed.isdisjoint(child.parameters())
-            ]
+            slots = [(own, name, parameter) for name, parameter in own.items() if id(parameter) in bucketed]
+            for name, child in children.items():
+                if child is not None and self._add_slots(child, bucketed, visited):
+                    slots.append((children, name, child))
+            self._slots += slots
+            visited[id(owner)] = bool(slots)
+        return visited[id(owner)]
 
     def _current_kinds(self) -> list[tuple[torch.dtype, torch.Size]]:
         return [(parameter.dtype, parameter.shape) for parameter in self.parameters]
