@@ -80,7 +80,7 @@ def plot(rows: list[Row]) -> None:
 def main() -> None:
     wanted = [word for word in sys.argv[1:] if word != "--write"] or SECTIONS
     gpu_rows, gpu_memory = gpu.measure()
-    speed = [*step.measure(), *collectives.measure(), *startup.measure(), *gpu_rows] if "speed" in wanted else []
+    speed = [*step.rows(), *collectives.rows(), *startup.measure(), *gpu_rows] if "speed" in wanted else []
     sections = {
         "speed": lambda: f"{hardware()}\n\n{ratios(speed, PEERS, targets=True)}",
         "growth": lambda: ratios(collectives.growth(), [], targets=False),
@@ -88,7 +88,7 @@ def main() -> None:
         "sharding": lambda: table(["measure", "figure"], [*sharding.measure(), *gpu_memory]),
         "mesh": lambda: table(["measure", "figure"], mesh.measure()),
         "checkpoints": lambda: table(["measure", "figure"], [*checkpoints.measure(), *resume.measure()]),
-        "streams": lambda: table(["measure", "figure"], streams.measure()),
+        "streams": lambda: ratios(streams.rows(), PEERS, targets=True),
         "files": lambda: table(["count", "4 ranks", "8 ranks", "16 ranks", "1,024, projected"], files.measure()),
         "finetune": lambda: table(["measure", "figure"], finetune.measure()),
     }

@@ -176,9 +176,10 @@ def collective_cases() -> Iterator[Case]:
     yield Case("rank_zero_first", first_by_hand, lambda f: inside(f.rank_zero_first()))
     yield Case("in_step, one item", lambda: (any_by_hand(), any_by_hand()), lambda f: list(f.in_step([0])), False)
     yield Case("shared_rng", lambda: dist.broadcast(torch.get_rng_state(), 0), lambda f: inside(f.shared_rng()), False)
-    yield Case("report", lambda: dist.all_gather_object([None] * 2, time.time()), lambda f: f.report(), False)
     for scale in SCALES:
         yield from sized_collective_cases(scale)
+    # Last, since from its first call on fabric measures all others.
+    yield Case("report", lambda: dist.all_gather_object([None] * 2, time.time()), lambda f: f.report(), False)
 
 
 def sized_collective_cases(scale: int) -> Iterator[Case]:

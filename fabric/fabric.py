@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -504,7 +504,9 @@ class Fabric:
             batch = fabric.to_device({"tokens": torch.arange(8), "name": "first"})
             ```
         """
-        with keep_tied(obj) if isinstance(obj, nn.Module) else nullcontext():
+        if not isinstance(obj, nn.Module):
+            return tree.move(obj, self.device)
+        with keep_tied(obj):
             return tree.move(obj, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -1148,11 +1150,19 @@ class Fabric:
                 continue
             if not callable(method):
                 raise ConfigError(f"{type(callback).__name__}.{hook_name} is {method!r}, which cannot be called.")
-            taken = inspect.signature(method).parameters
-            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
-            method(*args, **{name: value for name, value in kwargs.items() if takes_all or name in taken})
+            taken = _keywords_of_method(method.__func__) if inspect.ismethod(method) else _keywords_of(method)
+            method(*args, **{name: value for name, value in kwargs.items() if taken is None or name in taken})
 
     seed_everything = staticmethod(seed_everything)
+
+
+def _keywords_of(function: Callable[..., Any]) -> set[str] | None:
+    """The names of a function's arguments, or None if it takes any."""
+    taken = inspect.signature(function).parameters
+    return None if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()) else set(taken)
+
+
+_keywords_of_method = lru_cache(256)(_keywords_of)  # a signature takes longer to read than most hooks take to run
 
 
 def _one_or_all(call: str, results: list[Any], several: Callable[[list[Any]], Any]) -> Any:

@@ -5,6 +5,7 @@ caller's dicts, lists and batch objects. `WriteBack` carries its changes over to
 """
 
 import copy
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -37,27 +38,30 @@ def cast_tensors(cast: Callable[[Tensor], Tensor], data: Any) -> Any:
 
     What occurs twice is cast once, so that `query is key` stays true.
     """
-    return _cast_once(cast, data, (), (), {})
+    # Under the compiler, an id would tie the compiled code to this very tensor.
+    return _cast_once(cast, data, (), (), None if torch.compiler.is_compiling() else {})
+
+
+_Done = dict[int, tuple[Any, Any]] | None
+"""What has been cast, by its id. Each is kept beside its result, so that its id is not used again."""
 
 
 def _cast_once(
-    cast: Callable[[Tensor], Tensor], node: Any, path: tree.Path, ancestors: tuple[Any, ...], done: dict[int, Any]
+    cast: Callable[[Tensor], Tensor], node: Any, path: tree.Path, ancestors: tuple[Any, ...], done: _Done
 ) -> Any:
-    if torch.compiler.is_compiling():  # an id would tie the compiled code to this very tensor
+    if done is None:
         return _cast(cast, node, path, ancestors, done)
-    if type(node) in tree.SCALAR_TYPES:
+    if type(node) in tree.SCALAR_TYPES or tree.holds_only_scalars(node):
         return node
-    if id(node) not in done:  # the node is kept too, so that its id is not used again
-        done[id(node)] = node, _cast(cast, node, path, ancestors, done)
-    return done[id(node)][1]
+    if (key := id(node)) not in done:
+        done[key] = node, _cast(cast, node, path, ancestors, done)
+    return done[key][1]
 
 
-def _cast(
-    cast: Callable[[Tensor], Tensor], node: Any, path: tree.Path, ancestors: tuple[Any, ...], done: dict[int, Any]
-) -> Any:
+def _cast(cast: Callable[[Tensor], Tensor], node: Any, path: tree.Path, ancestors: tuple[Any, ...], done: _Done) -> Any:
     if isinstance(node, Tensor):
         return cast(node)
-    entries = None if tree.holds_only_scalars(node) else _entries(node)
+    entries = _entries(node)
     if entries is None:
         return node
     if _is_batch_object(node):  # which may refer to itself
@@ -140,6 +144,9 @@ class WriteBack:
 
 
 def _copy_changes(original: Any, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and list(before) == list(after) and all(map(operator.is_, before.values(), after.values())):
+        return
     changed = {key: value for key, value in after.items() if key not in before or not tree.is_same(before[key], value)}
     removed = [key for key in before if key not in after]
     if not changed and not removed:

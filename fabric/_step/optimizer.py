@@ -113,7 +113,7 @@ def wrap(record: OptimizerRecord, engine: GradientEngine, after_step: Callable[[
         if engine.fast_path:
             return own_zero_grad(*args, **kwargs)
         engine.before_zero_grad(record.states)
-        with record.running(), record.step.clearing():
+        with record.running(), record.step.running_own_code():
             return own_zero_grad(*args, **kwargs)
 
     def state_dict(*args: Any, **kwargs: Any) -> Any:

@@ -43,16 +43,13 @@ class Stepper:
         if not engine.fast_path:
             engine.before_use(record, call)
 
-    def gradients(self) -> dict[Tensor, Tensor]:
-        """The optimizer's gradients by parameter, in its own order."""
-        found = {p: grad for state in self.record.states for p, grad in state.gradients().items()}
-        return {parameter: found[parameter] for parameter in self.record.parameters if parameter in found}
-
-    def _gradients_by_id(self) -> dict[int, Tensor]:
-        """`gradients` by the ids of the parameters, since a tensor's hash is a call of Python code."""
+    def _gradients(self) -> dict[int, Tensor]:
+        """The optimizer's gradients in its own order, by the ids of their parameters, which are quick to hash."""
+        parameters = self.record.parameters
         if self.scaled:  # which may have fp32 copies
-            return {id(parameter): grad for parameter, grad in self.gradients().items()}
-        return {id(parameter): grad for parameter in self.record.parameters if (grad := parameter.grad) is not None}
+            found = {id(p): grad for state in self.record.states for p, grad in state.gradients().items()}
+            return {key: found[key] for key in map(id, parameters) if key in found}
+        return {id(parameter): grad for parameter in parameters if (grad := parameter.grad) is not None}
 
     @staticmethod
     def clip(
@@ -73,7 +70,7 @@ class Stepper:
         for stepper in steppers:
             stepper.make_final("clip_gradients")
         for stepper in steppers:
-            by_parameter |= stepper._gradients_by_id()
+            by_parameter |= stepper._gradients()
         gradients = list(by_parameter.values())
         with torch.no_grad():
             norm = clip.total_norm(gradients, order, comm)
@@ -116,8 +113,7 @@ class Stepper:
     def updating(self) -> Iterator[None]:
         """The context in which the optimizer uses final gradients to change the weights."""
         self.before_changing_weights()
-        gradients = self.gradients() if self.scaled else {}
-        step, in_fp32 = self.record.step, self.scaled.updating(gradients) if self.scaled else nullcontext()
+        step, in_fp32 = self.record.step, self.scaled.updating() if self.scaled else nullcontext()
         with step.updating(), in_fp32, step.with_local_tensors():
             yield
 

@@ -146,7 +146,7 @@ class LogQueue:
         if value.numel() != 1:
             name = tree.show_path(path[1:], root="metrics" if path[0] == 0 else "step")
             raise ConfigError(f"{name} has the shape {list(value.shape)}. Log one number, such as its mean.")
-        value = shards.full_tensor(value)
+        value = value if type(value) is Tensor else shards.full_tensor(value)
         if value.is_cpu:
             return value.item() if is_writer else None
         self._logged_device_tensor = True

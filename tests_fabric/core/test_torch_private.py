@@ -354,6 +354,10 @@ def test_shapes_in_a_graph():
     assert not torch_private.has_scalar_output(weight.neg().grad_fn)
 
 
+def test_versions_of_a_list():
+    assert torch_private.versions([torch.empty(1), torch.empty(1).zero_()]) == [0, 1]
+
+
 def test_is_inside_torch_func():
     seen = [torch_private.is_inside_torch_func()]
 

@@ -233,8 +233,9 @@ def broadcast(transport: Transport, device: torch.device, obj: T, src: int) -> T
     if transport.rank == src:  # the tensors' outline comes after the skeleton, whose reader stops at its own end
         outline = pickle.dumps([(tensor.shape, tensor.dtype) for tensor in tensors])
         message += outline + len(message).to_bytes(_LENGTH_BYTES, "little")
-    checked_exchange(transport, src, describe=lambda: [f"src={src}"])
-    message = transport.channel.broadcast(message, src)
+    is_inline = len(message) <= _INLINE_BYTES and transport.channel.exchanges_cheaply
+    inline = checked_exchange(transport, src, message if is_inline else b"", lambda: [f"src={src}"])[src]
+    message = inline or transport.channel.broadcast(message, src)
     if transport.rank == src:
         on_device = [resolved(tensor.to(device)) for tensor in tensors]
     else:

@@ -43,6 +43,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """The `version` of each tensor."""
+    return [tensor._version for tensor in tensors]
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor of which this one is a view, or this one if it is no view."""
     base = tensor._base

@@ -22,7 +22,7 @@ SCALAR_TYPES = frozenset((int, float, bool, str, bytes, type(None)))
 
 def holds_only_scalars(node: Any) -> bool:
     """Whether this is a list or tuple of numbers and text, such as token ids, which a search for tensors can skip."""
-    if torch.compiler.is_compiling() or type(node) not in (list, tuple):
+    if type(node) not in (list, tuple) or torch.compiler.is_compiling():
         return False
     return SCALAR_TYPES.issuperset(map(type, node))
 

@@ -78,8 +78,8 @@ class OptimizerStep:
         """The innermost context of an update, in which the optimizer may be given plain tensors for sharded ones."""
         return nullcontext()
 
-    def clearing(self) -> AbstractContextManager[Any]:
-        """A context in which the optimizer's `zero_grad` runs."""
+    def running_own_code(self) -> AbstractContextManager[Any]:
+        """The context of the optimizer's code outside `updating`: `zero_grad`, other methods, a step with a closure."""
         return nullcontext()
 
     def step(self, call_step: Callable[[], Any]) -> Any:

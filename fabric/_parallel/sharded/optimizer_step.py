@@ -75,7 +75,7 @@ class DTensorStep(OptimizerStep):
         return state_dict
 
     @override
-    def clearing(self) -> AbstractContextManager[Any]:
+    def running_own_code(self) -> AbstractContextManager[Any]:
         return self._mixing_tensors()
 
     @override

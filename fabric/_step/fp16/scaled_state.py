@@ -94,11 +94,10 @@ class ScaledState(GradState):
 
     def unscale(self, device: torch.device) -> Tensor:
         """Take the loss scale out. Returns whether this rank's gradients have overflowed."""
-        gradients = super().gradients()
-        if any(grad.requires_grad for grad in gradients.values()):
+        if any(grad.requires_grad for grad in super().gradient_list()):
             self.rescale(None, None)
         self._fp32_copies = {
-            p: p.grad.detach().float() for p in gradients if p.dtype == torch.float16 and p.grad is not None
+            p: p.grad.detach().float() for p in self.parameters if p.dtype == torch.float16 and p.grad is not None
         }
         overflowed = unscale_(self.local_values(), self.scale, device)
         self.show_copies()

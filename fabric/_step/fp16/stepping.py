@@ -58,10 +58,14 @@ class ScaledStep:
         return True
 
     @contextmanager
-    def updating(self, gradients: dict[Tensor, Tensor]) -> Iterator[None]:
+    def updating(self) -> Iterator[None]:
         """The context of the optimizer's code. It updates fp32 copies, and the results are rounded back."""
         optimizer, state = self._record.optimizer, state_of(self._record.optimizer)
         in_fp16 = [parameter for parameter in self._record.parameters if parameter.dtype == torch.float16]
+        if not in_fp16:
+            yield
+            return
+        gradients = {p: grad for one in self._record.states for p, grad in one.gradients().items()}
         used = [p for p in in_fp16 if p.requires_grad or p in state or self._keeps_state_elsewhere]
         stand_ins = {parameter: _stand_in(parameter) for parameter in used}
         for parameter, stand_in in stand_ins.items():

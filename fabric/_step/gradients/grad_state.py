@@ -179,7 +179,7 @@ class GradState:
     def versions(self) -> list[int]:
         """A value that changes when a `.grad` is replaced or edited, except through `.data`."""
         grads = self.gradient_list()
-        return [*map(id, grads), *map(torch_private.version, grads)]
+        return [*map(id, grads), *torch_private.versions(grads)]
 
     def was_edited_too_early(self) -> bool:
         """Whether the user has changed gradients that were unfinished."""

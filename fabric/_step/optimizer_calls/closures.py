@@ -82,7 +82,7 @@ def _step(stepper: Stepper, call_step: Callable[[Callable[..., Any]], Any], clos
 
     def run() -> Any:
         with between:
-            between.enter_context(record.step.clearing())
+            between.enter_context(record.step.running_own_code())
             return call_step(evaluate)
 
     try:

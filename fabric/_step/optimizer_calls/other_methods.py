@@ -31,8 +31,8 @@ def _call(stepper: Stepper, name: str, call: Callable[[], Any]) -> Any:
     has_gradients = any(state.is_pending for state in record.states)
     before_own_code(stepper)
     versions = weight_versions(stepper)
-    in_fp32 = scaled.updating(stepper.gradients()) if scaled and not has_gradients else nullcontext()
-    with record.running(), record.step.clearing(), in_fp32:
+    in_fp32 = scaled.updating() if scaled and not has_gradients else nullcontext()
+    with record.running(), record.step.running_own_code(), in_fp32:
         result = call()
     has_stepped = has_gradients and weight_versions(stepper) != versions
     if scaled and has_stepped:
@@ -50,7 +50,7 @@ def before_own_code(stepper: Stepper) -> None:
 
 def weight_versions(stepper: Stepper) -> list[int]:
     """Numbers that change whenever a parameter is written in place."""
-    return [torch_private.version(parameter) for parameter in stepper.record.parameters]
+    return torch_private.versions(stepper.record.parameters)
 
 
 class _MethodContext:
