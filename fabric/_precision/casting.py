@@ -127,7 +127,7 @@ class WriteBack:
                 written = {key: convert(value) for key, value in after.items() if value is not before.get(key)}
                 _copy_changes(converted, after, after | written)
                 return original
-        items = tree.children(output) or []
+        items = [] if tree.holds_only_scalars(output) else tree.children(output) or []
         mapped = [(key, self.with_originals(value, convert)) for key, value in items]
         is_unchanged = all(new is old for (_, new), (_, old) in zip(mapped, items, strict=True))
         return output if is_unchanged else tree.rebuild(output, mapped)
