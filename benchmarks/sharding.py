@@ -1,7 +1,7 @@
 """FSDP on CPU ranks beside `fully_shard` by hand, and the memory and set-up time of each strategy.
 
-A GPU's step is bound by the host when there are many tensors, so a deep, narrow GPT stands in for a large one. Every
-contender uses fused AdamW. Accelerate has no FSDP on the CPU, and Lightning has it through `ModelParallelStrategy`.
+A GPU's step is bound by the host when there are many tensors, so a deep, narrow GPT stands in for a large one. AdamW
+is fused, which suits DTensors best. Accelerate has no FSDP on the CPU; Lightning's is its `ModelParallelStrategy`.
 """
 
 import gc
@@ -35,6 +35,7 @@ class Work:
     layers: int = 25
     precision: str = "32-true"
     micro_batches: int = 1
+    fused: bool = True
     rounds: int = 7
     target: float | None = None
 
@@ -45,6 +46,9 @@ class Work:
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         return GPT(self.width, heads=4, kv_heads=4, layers=self.layers, length=16)
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=self.fused)
 
     def step(self, forward: Callable[..., Tensor], backward: Callable[[Tensor], None], finish: Step) -> Step:
         tokens, positions = torch.randint(VOCABULARY, (2, 16)), torch.arange(16)
@@ -61,15 +65,12 @@ SMALL = Work("a step under fsdp, 300 small tensors", target=0.7)
 ON_TWO_RANKS = [
     SMALL,
     Work("a step under fsdp, 12M parameters", width=512, layers=6, target=0.65),
+    Work("a step under fsdp, 300 small tensors, default AdamW", fused=False, rounds=3),
     Work("a step under fsdp in bf16, 300 small tensors", precision="bf16-mixed", rounds=3),
     Work("a step under fsdp in fp16, 300 small tensors", precision="16-mixed", rounds=3),
     Work("two micro-batches and clipping under fsdp, 300 small tensors", micro_batches=2, rounds=3),
 ]
 ON_THREE_RANKS = [replace(SMALL, name=f"{SMALL.name}, 3 ranks", rounds=3, target=None)]
-
-
-def adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], dtype: torch.dtype | None = None) -> nn.Module:
@@ -81,7 +82,7 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], dtype: torch.dtype | No
 def step_by_hand(work: Work) -> Step:
     """In 16 bits FSDP's own policy casts the weights, with no autocast, which is the least work that torch can do."""
     model = work.model()
-    optimizer = adamw(shard(model, model.blocks, work.dtype))
+    optimizer = work.optimizer(shard(model, model.blocks, work.dtype))
     scaler = torch.amp.GradScaler("cpu", init_scale=2**8, enabled=work.dtype == torch.float16)
 
     def finish() -> None:
@@ -98,7 +99,7 @@ def step_by_hand(work: Work) -> Step:
 def step_through(fabric: Any, work: Work) -> Step:
     """`fabric` is ours or Lightning's."""
     model = fabric.setup(work.model())
-    optimizer = fabric.setup_optimizers(adamw(model))
+    optimizer = fabric.setup_optimizers(work.optimizer(model))
 
     def finish() -> None:
         if work.micro_batches > 1:

@@ -1,5 +1,6 @@
 """FSDP's traffic between CPU ranks on one machine: over shared memory, in buffers that are reused."""
 
+import math
 import os
 import platform
 import resource
@@ -11,7 +12,9 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
+from fabric._parallel.sharded import gathering
 from fabric.errors import OutOfStepError, RankFailedError
 from fabric.strategies import FSDPStrategy, ModelParallelStrategy
 from tests_fabric.helpers.costs import collectives
@@ -55,6 +58,16 @@ def test_a_buffer_is_not_reused_while_a_prefetch_holds_it():
     assert Job(partial(ModelParallelStrategy, prefetch_all, 2, 1), 2).run(check_gradients)[0] == set()
 
 
+@on_ranks(["fsdp3"])
+def test_uneven_and_empty_shards_are_gathered(fabric):
+    for shape, dim in [((7, 2), 0), ((1, 5), 0), ((4,), 0), ((2, 4, 3), 1), ((3, 2), 1), ((0, 2), 0)]:
+        values = torch.arange(math.prod(shape)).view(shape)
+        sharded = distribute_tensor(values, fabric.strategy.device_mesh, [Shard(dim)], src_data_rank=None)
+        with collectives() as calls:
+            found = gathering.full_tensor(sharded, fabric.strategy.comm)
+        assert torch.equal(found, values) and found.is_contiguous() and not calls
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
 @on_ranks(["fsdp2"])
 def test_a_forward_does_not_leave_the_whole_model_resident(fabric):
@@ -63,10 +76,10 @@ def test_a_forward_does_not_leave_the_whole_model_resident(fabric):
             return int(file.read().split()[1]) * resource.getpagesize()
 
     with fabric.init_module(empty_init=True):
-        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(48)))
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(96)))
     model, before = fabric.setup(model), resident()
     output = model(torch.ones(2, 1024))
-    assert output.requires_grad and resident() - before < 0.5 * 48 * 2**22
+    assert output.requires_grad and resident() - before < 0.5 * 96 * 2**22
 
 
 def _backward_without_rank_1(fabric, instead):

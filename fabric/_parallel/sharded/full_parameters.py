@@ -19,6 +19,7 @@ from fabric._core.tensors import shards
 from fabric._core.tensors.torch_private import FSDP_MANAGED_FLAG, MODULE_CONVERSION, parameter_slots, version
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.placement import Slot, param_owners
+from fabric._parallel.sharded import gathering
 from fabric._parallel.sharded.fsdp_hooks import Unit
 from fabric._parallel.sharded.refusals import run_users_hooks
 from fabric._parallel.unwrap import plain_class, without_hooks
@@ -112,7 +113,7 @@ class FullParameters:
 
     @torch.inference_mode(False)  # DTensor cannot gather in that mode
     def _gather(self, shard: Tensor) -> Tensor:
-        values = shards.full_tensor(shard)
+        values = gathering.full_tensor(shard, self._mesh.comm)
         whole = nn.Parameter(values.clone(), shard.requires_grad)  # a plain tensor that shares nothing with the shard
         if whole.requires_grad:
             whole.register_hook(partial(run_users_hooks, shard))

@@ -9,7 +9,7 @@ import ctypes
 import mmap
 from pathlib import Path
 
-_SLACK = 1.1
+_MIN_SLACK_BYTES = 2**27  # less than this is not worth the page faults
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -22,7 +22,8 @@ class HeapTrimmer:
 
     def trim_if_grown(self) -> None:
         """Give the heap's free pages back to the system, if they would otherwise raise the peak."""
-        if _malloc_trim is not None and _resident_bytes() > _SLACK * self._most_needed:
+        slack = max(self._most_needed // 10, _MIN_SLACK_BYTES)
+        if _malloc_trim is not None and _resident_bytes() > self._most_needed + slack:
             _malloc_trim(0)
             self._most_needed = max(self._most_needed, _resident_bytes())
 
