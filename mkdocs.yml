@@ -26,5 +26,5 @@ nav:
   - index.md
   - Moving over: [converting.md, from-lightning.md, from-accelerate.md]
   - The loop: [step.md, loops.md, data.md, randomness.md, collectives.md, checkpoints.md, pretrained-weights.md, finetuning.md, logging.md]
-  - Scaling up: [strategies.md, mesh.md, experts.md, devices.md, launching.md, clusters.md, tpu.md, horovod.md, report.md, performance.md]
+  - Scaling up: [strategies.md, mesh.md, experts.md, estimate.md, devices.md, launching.md, clusters.md, tpu.md, horovod.md, report.md, performance.md]
   - Reference: [api.md, extending.md, errors.md, checkpoint-format.md, architecture.md]

@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from fabric._cli.checkpoints import consolidate, inspect
 from fabric._cli.doctor import doctor
+from fabric._cli.estimate import estimate
 from fabric._cli.run import run
 from fabric._version import __version__
 from fabric.errors import FabricError
@@ -25,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, inspect, consolidate, doctor],
+    commands=[run, estimate, inspect, consolidate, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="fabric")

@@ -26,9 +26,10 @@ _JOB_OPTIONS = (
     "main-port",
 )
 _SPELLINGS = {f"--{spelling}" for name in _JOB_OPTIONS for spelling in (name, name.replace("-", "_"))}
+ACCEPT_UNDERSCORES = {"token_normalize_func": lambda name: name.replace("_", "-")}
 
 
-class _Run(click.Command):
+class ScriptCommand(click.Command):
     """Finds where the script's own arguments begin, so that click never reads them."""
 
     @override
@@ -79,7 +80,7 @@ def _parse_num_nodes(context: click.Context, option: click.Parameter, text: str 
     return range(smallest, int(most) + 1)
 
 
-@click.command(cls=_Run, context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})
+@click.command(cls=ScriptCommand, context_settings=ACCEPT_UNDERSCORES)
 @click.option("--accelerator", metavar="NAME", help="auto, cpu, cuda, mps, tpu, xla, xpu, npu and so on.")
 @click.option("--strategy", metavar="NAME", help="ddp, ddp_sharded, fsdp and so on, or sizes such as tensor=2.")
 @click.option("--devices", metavar="N", help="Per machine: a count, -1 or auto for all, or indices such as 0,1.")
@@ -122,7 +123,7 @@ def run(
 
     is_elastic = isinstance(num_nodes, range)
     config = Config.parse(**options, num_nodes=None if is_elastic else num_nodes)
-    _check_target(target)
+    check_target(target)
     _check_node_rank(node_rank, num_nodes)
     wants_all = options["devices"] is not None and config.devices in (None, -1)
     config, local_size = _prepare_devices(config, wants_all, is_elastic)
@@ -217,7 +218,7 @@ def _prepare_devices(config: Config, wants_all: bool, is_elastic: bool) -> tuple
     return config, local_size
 
 
-def _check_target(target: tuple[str, ...]) -> None:
+def check_target(target: tuple[str, ...]) -> None:
     if target in ((), ("-m",)):
         raise ConfigError("There is nothing to run. Give a script, as in `fabric run train.py`, or -m and a module.")
     if target[0] == "-m":

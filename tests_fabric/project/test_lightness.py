@@ -37,8 +37,17 @@ def test_fsdp_with_an_empty_model_leaves_none_either(tmp_path):
 
 
 def test_the_package_has_at_most_five_torch_modes():
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "fabric").rglob("*.py")]
+    assert 0 < len(modes := torch_modes(in_estimate=False)) <= 5, modes
+
+
+def test_the_estimate_has_one_torch_mode_which_only_its_command_imports(ddp_job):
+    assert torch_modes(in_estimate=True) == ["DryRunMode"]
+    assert [name for name in ddp_job["lines"] if "_estimate" in name] == []
+
+
+def torch_modes(in_estimate):
+    paths = [path for path in (ROOT / "fabric").rglob("*.py") if ("_estimate" in path.parts) == in_estimate]
+    trees = [ast.parse(path.read_text()) for path in paths]
     classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
     bases = ("TorchFunctionMode", "TorchDispatchMode")
-    modes = [node.name for node in classes if any(ast.unparse(base).endswith(bases) for base in node.bases)]
-    assert 0 < len(modes) <= 5, modes
+    return [node.name for node in classes if any(ast.unparse(base).endswith(bases) for base in node.bases)]

@@ -1,0 +1,1 @@
+"""Files in a dry run: no weights are read, and nothing is written where it would stay."""
