@@ -1,6 +1,13 @@
 """Checks for optional packages. Their imports are slow, and are made on first use so that `fabric --help` is quick."""
 
+import re
 import sys
+from typing import Any
+
+from fabric.errors import ConfigError
+
+OLDEST_VERSIONS = {"transformers": (5, 17), "peft": (0, 20), "diffusers": (0, 37)}
+"""The same as in the package's extras."""
 
 
 def is_installed(requirement: str) -> bool:
@@ -17,6 +24,17 @@ def require(package: str, feature: str) -> None:
     """Raise, with the line that installs it, unless this package is there. Its extra has the same name."""
     if installed_version(package) is None and not is_installed(package):
         raise ModuleNotFoundError(f"{feature} needs {package}. Run: pip install 'torch-fabric[{package}]'")
+
+
+def check_libraries_of(model: Any) -> None:
+    """Raise if a part of the model is of a library that is too old, which might otherwise fail only at the export."""
+    for name, oldest in OLDEST_VERSIONS.items():
+        version = getattr(sys.modules.get(name), "__version__", None)
+        if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
+            continue
+        if any(kind.__module__.startswith(f"{name}.") for part in model.modules() for kind in type(part).__mro__):
+            needed = f"{name}>={oldest[0]}.{oldest[1]}"
+            raise ConfigError(f"The model uses {name} {version}, which is too old. Run: pip install '{needed}'")
 
 
 def installed_version(distribution: str) -> str | None:
