@@ -27,6 +27,7 @@ from fabric._core.tensors.torch_private import without_wrapper_names
 from fabric._huggingface import export_folder, key_matching, weight_checks, weight_files
 from fabric._huggingface.key_matching import Match, Rename
 from fabric._huggingface.weight_files import ADAPTER_CONFIG, WeightFiles
+from fabric._setup import postponed_draws
 from fabric._step.module import original
 from fabric._storage.paths import StoragePath, wrap_errors
 from fabric.errors import CheckpointError, CheckpointKeyError, CheckpointNotFoundError, ConfigError
@@ -73,7 +74,8 @@ def load_raw(
                 saved = reading.open_checkpoint(place, comm, weights_only, verify)
             else:
                 saved = comm.run_or_raise_all(lambda: files.open(weights_only, verify, comm.rank, comm.size))
-            match = comm.run_or_raise_all(lambda: _match(place, files, saved, module, rename, strict))
+            with postponed_draws.suspended():
+                match = comm.run_or_raise_all(lambda: _match(place, files, saved, module, rename, strict))
             generation = comm.run_or_raise_all(lambda: _generation_config(files, match.base))
             keys = restore_weights(checkpointer.strategy, str(place), module, match.values, strict, match.omitted)
     if generation is not None:

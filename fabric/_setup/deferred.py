@@ -33,6 +33,7 @@ aten = torch.ops.aten
 _ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.normal_.default, aten.uniform_.default, aten.zero_.default, aten.fill_.Scalar}
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_NESTED = (list, tuple)
 _MOST_REPLAYS = 16
 """A tensor that is read more often than this is in use, as a model that is never set up is, and gets memory."""
 _REFUSED_BY_TORCH = ("incompatible tensor type", "python object of type DeferredTensor")
@@ -257,7 +258,9 @@ def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any], in_block: b
     if operator.namespace != "aten" or (has_plain_input and not allocates):
         return None
     try:
-        meta_args, meta_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.meta_tensor, (args, kwargs))
+        meta_args, meta_kwargs = args, kwargs
+        if deferred:
+            meta_args, meta_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.meta_tensor, (args, kwargs))
         results = operator(*meta_args, **_on_device(meta_kwargs, _META))
     except (RuntimeError, NotImplementedError):  # the shape depends on the values, or the arguments are wrong
         return None
@@ -357,7 +360,12 @@ def _on_device(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 
 def _tensors_in(arguments: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(arguments)[0] if isinstance(leaf, Tensor)]
+    """The tensors among an operator's arguments."""
+    if isinstance(arguments, Tensor):
+        return [arguments]
+    if isinstance(arguments, dict):
+        arguments = tuple(arguments.values())
+    return [tensor for inner in arguments for tensor in _tensors_in(inner)] if isinstance(arguments, _NESTED) else []
 
 
 def _is_recording(tensor: Any) -> bool:

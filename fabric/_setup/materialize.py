@@ -20,7 +20,7 @@ from fabric._core.tensors.flat import as_bytes
 from fabric._core.tensors.torch_private import buffer_slots, parameter_slots
 from fabric._parallel.placement import Slot, is_empty, keep_tied, named_tensors, parameter_in, slots_by_name
 from fabric._quantization import empty_weights
-from fabric._setup import deferred, replay
+from fabric._setup import deferred, postponed_draws, replay
 from fabric._setup.deferred import DeferredTensor
 from fabric._setup.replay import UNINITIALIZED_BYTE, DirectRead, Fill
 from fabric.errors import ConfigError, FabricError, UsageError
@@ -228,7 +228,7 @@ def materialize(
     empty_weights.allocate_unsharded(module, allocate)
     with keep_tied(module):
         torch_private.map_module_tensors(module, allocate)
-    comm.run_or_raise_all(lambda: _read_shards(reads, comm.rank))
+    comm.run_or_raise_all(lambda: _read_shards(module, reads, comm.rank))
     packed = empty_weights.by_parameter(module)  # which are new ones now
     for slot in written:
         parameter, values = parameter_in(slot), _from_rank_zero(slot, sources[slot], device, comm)
@@ -258,10 +258,15 @@ def _agree(
     return reads, [slot for slot, written in zip(slots, is_written, strict=True) if written and slot not in reads]
 
 
-def _read_shards(reads: dict[Slot, DirectRead], rank: int) -> None:
+def _read_shards(module: nn.Module, reads: dict[Slot, DirectRead], rank: int) -> None:
+    targets = {parameter_in(slot): read for slot, read in reads.items()}
+    random = {tensor: read for tensor, read in targets.items() if isinstance(read.origin, Fill) and read.origin.seed}
+    for parameter in postponed_draws.eligible(module).intersection(random) if random else ():
+        random[parameter].origin.check()
+        postponed_draws.postpone(parameter, targets.pop(parameter))
     with progress_bar.showing(rank):
-        for slot in progress_bar.track("Loading", reads, lambda slot: parameter_in(slot).numel()):
-            reads[slot](parameter_in(slot))
+        for parameter in progress_bar.track("Loading", targets, Tensor.numel):
+            targets[parameter](parameter)
 
 
 def _from_rank_zero(slot: Slot, source: DeferredTensor, device: torch.device, comm: Communicator) -> Tensor:

@@ -10,7 +10,7 @@ Most weights have a single step, which is a `DirectRead` of a file or of a `Fill
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -113,6 +113,10 @@ class Fill:
     shape: torch.Size
     dtype: torch.dtype
 
+    def check(self) -> None:
+        """Raise what drawing would raise."""
+        replace(self, shape=torch.Size([1])).read_into(torch.empty(1, device="cpu"), (slice(0, 1),))
+
     def read_into(self, target: Tensor, index: tuple[slice, ...]) -> None:
         """Fill `target` with one region of the tensor, and draw only the blocks that it lies in."""
         rows, start, stop = math.ceil(_BLOCK_SIZE / self.shape[1:].numel()), index[0].start, index[0].stop
@@ -136,7 +140,10 @@ class DirectRead:
 
     def __call__(self, target: Tensor) -> None:
         """Fill a plain tensor, or this rank's shard of a DTensor."""
-        local, index = shards.to_local(target).detach(), shards.slices(shards.shard_bounds(target))
+        self.into(shards.to_local(target).detach(), shards.slices(shards.shard_bounds(target)))
+
+    def into(self, local: Tensor, index: tuple[slice, ...]) -> None:
+        """Fill a plain tensor with one region."""
         if set(self.casts) <= {self.origin.dtype, local.dtype}:
             shards.read_into(local, self.origin, index)
             return

@@ -412,6 +412,13 @@ def check_dtensor(rank, mesh):
     assert list(map(id, torch_private.inner_tensors(tensor))) == [id(shard)]
     assert torch_private.dtensor_shard_bounds(tensor) == ((2 * rank, 0), tuple(shard.shape))
     assert_same(torch_private.dtensor_like(tensor, -shard.double()).full_tensor(), -full.double())
+    uses = []
+    tensor.__class__ = torch_private.dtensor_subclass_that_announces_use(type(tensor), uses.append)
+    for use in (tensor.detach, tensor.to_local, tensor.full_tensor, lambda: tensor + 1, lambda: tensor + 1):
+        use()
+        assert uses and uses[0] is tensor
+        uses.clear()
+    assert torch_private.dtensor_shard_unannounced(tensor) is shard and not uses
 
 
 def layers():

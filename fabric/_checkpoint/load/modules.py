@@ -1,7 +1,7 @@
 """Loading a module. Its parameters and buffers are copied from the CPU in place, which takes no device memory.
 
 Most entries are read first and then given to `load_state_dict`. Two kinds go from the file straight to their tensor,
-and `load_state_dict` is given that tensor itself, so that its hooks and checks still run:
+and if there is loading code that would see them, `load_state_dict` is given that tensor itself:
 
 - A parameter that has no memory yet only takes note of the file. Set-up reads each rank's shard of it.
 - With `streams`, any plain tensor or DTensor of a module that has no loading code of its own. That takes no memory
@@ -31,6 +31,7 @@ from fabric._core.process import progress_bar
 from fabric._core.tensors import quantized, shards, torch_private, tree
 from fabric._core.tensors.torch_private import without_wrapper_names
 from fabric._parallel.placement import is_deferred, is_empty
+from fabric._setup import postponed_draws
 from fabric._storage.paths import wrap_errors
 from fabric.errors import CheckpointError, CheckpointKeyError
 
@@ -138,7 +139,9 @@ class ModuleRestorer(Restorer):
             elif key not in live:
                 self._values[key] = value  # nothing will look at it
             elif is_registered and self._can_fill(key, value, self._streams and not has_own_code):
-                self._unread[key], self._values[key] = value, None
+                self._unread[key] = value
+                if has_own_code:
+                    self._values[key] = None
             else:
                 may_be_kept = has_own_code or key not in self.targets or self.targets[key].is_meta
                 self._values[key] = source.read_like(value, live[key], keep=may_be_kept)
@@ -167,10 +170,13 @@ class ModuleRestorer(Restorer):
         if self.is_undoable:
             self._backup = Staged.backup(self._entries_with_values(), self._path)
         self._fill_from_file()
+        if not self.is_undoable and not self._streams:  # so nothing follows but copies into them
+            postponed_draws.cancel(self.targets.values())
         self._materialize_meta_tensors()
         self._load_quantized()
         result = self._load(self._values, self._source.strict and not self._omitted)
-        omitted = set(map(without_wrapper_names, self._omitted))  # torch reports keys with those names
+        left_out = self._omitted | (self._unread.keys() - self._values.keys())
+        omitted = set(map(without_wrapper_names, left_out))  # torch reports keys with those names
         self.missing, self.unexpected = (
             [k for k in keys if without_wrapper_names(k) not in omitted] for keys in result
         )
@@ -219,6 +225,7 @@ class ModuleRestorer(Restorer):
 
                 load_later(target, self._unread[key])
                 continue
+            postponed_draws.cancel([target])
             try:
                 with wrap_errors("read", self._source.name):
                     index = shards.slices(shards.shard_bounds(target))
@@ -228,7 +235,7 @@ class ModuleRestorer(Restorer):
                     f"The model is partly loaded, since {key!r} could not be read. Load it again before using it. "
                     f"{error}"
                 ) from error
-        for key in self._unread:
+        for key in self._unread.keys() & self._values.keys():
             target = self.targets[key].detach()
             # Loading code may change what it is given, and a copy of a deferred tensor costs nothing.
             self._values[key] = target.clone() if is_deferred(target) else target

@@ -7,6 +7,7 @@ import torch
 
 from fabric._comm.communicator import Communicator
 from fabric._core.process.callsite import warn
+from fabric._setup import postponed_draws
 from fabric.errors import CheckpointError, FabricError
 
 
@@ -30,7 +31,8 @@ class Restorer(ABC):
 
 def check_all(restorers: Sequence[Restorer], comm: Communicator) -> None:
     """Check each restorer. If one does not fit on any rank, all ranks raise."""
-    comm.run_or_raise_all(lambda: [restorer.check() for restorer in restorers])
+    with postponed_draws.suspended():
+        comm.run_or_raise_all(lambda: [restorer.check() for restorer in restorers])
 
 
 def apply_all(restorers: Sequence[Restorer], comm: Communicator) -> None:

@@ -136,6 +136,26 @@ def dtensor_shard(tensor: Any) -> Tensor:
     return tensor._local_tensor
 
 
+def dtensor_subclass_that_announces_use(dtensor: Any, announce: Callable[[Any], None]) -> type:
+    """A class that a DTensor can be given. It calls `announce(tensor)` before anything gets or replaces its shard."""
+    slot = dtensor._local_tensor
+
+    def get(tensor: Any) -> Tensor:
+        announce(tensor)
+        return slot.__get__(tensor)
+
+    def replace(tensor: Any, shard: Tensor) -> None:
+        announce(tensor)
+        slot.__set__(tensor, shard)
+
+    return type(dtensor.__name__, (dtensor,), {"__slots__": (), "_local_tensor": property(get, replace)})
+
+
+def dtensor_shard_unannounced(tensor: Any) -> Tensor:
+    """The shard, for code that does not look at its values. In a model that was built empty it may have none yet."""
+    return sys.modules["torch.distributed.tensor"].DTensor._local_tensor.__get__(tensor)
+
+
 def dtensor_shard_bounds(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The offset and size of this rank's shard in each dimension of the full tensor."""
     (chunk,) = tensor.__create_chunk_list__()

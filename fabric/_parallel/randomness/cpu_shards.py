@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabric._core.tensors import shards
+from fabric._core.tensors import shards, torch_private
 from fabric._parallel import dtensor_handlers
 
 aten = torch.ops.aten
@@ -21,7 +21,8 @@ _LIKE = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.defa
 
 def serve(model: nn.Module) -> None:
     """If the model has shards on the CPU, have DTensor use the handler below until the last such model is freed."""
-    if any(shards.is_sharded(tensor) and shards.to_local(tensor).is_cpu for tensor in model.parameters()):
+    sharded = filter(shards.is_sharded, model.parameters())
+    if any(torch_private.dtensor_shard_unannounced(tensor).is_cpu for tensor in sharded):
         dtensor_handlers.add(_draw_full_tensor, (*_IN_PLACE, *_LIKE), model)
 
 

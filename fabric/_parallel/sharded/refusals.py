@@ -105,7 +105,7 @@ class DataAssignments:
     @staticmethod
     def _mark(parameter: Tensor) -> tuple[torch.UntypedStorage, object, torch.Size]:
         """The shard is known by its `__dict__`, which holds none of its memory. A later shard could get its id."""
-        return parameter.untyped_storage(), vars(shards.to_local(parameter)), parameter.shape
+        return parameter.untyped_storage(), vars(torch_private.dtensor_shard_unannounced(parameter)), parameter.shape
 
     @override
     def __reduce__(self) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ class DataAssignments:
     def check(self, *hook_arguments: Any) -> None:
         """Called before anything reads the shards."""
         for parameter, (storage, shard, shape) in self._marks.items():
-            has_same_shard = vars(shards.to_local(parameter)) is shard
+            has_same_shard = vars(torch_private.dtensor_shard_unannounced(parameter)) is shard
             if has_same_shard and parameter.untyped_storage() is storage:
                 continue
             self._marks[parameter] = self._mark(parameter)
