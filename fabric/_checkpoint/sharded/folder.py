@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fabric._checkpoint.format.lazy_tensor import LazyTensor
-from fabric._checkpoint.format.nesting import check_nesting
+from fabric._checkpoint.format.nesting import SCALARS, check_nesting
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero
 from fabric._checkpoint.sharded import commit_protocol, manifest, saved_shards, shard_index, shard_owners
@@ -209,6 +209,8 @@ def read(folder: StoragePath, read_file: Callable[[StoragePath], Any], rank: int
         return saved_shards.lazy_tensor(folder, *index[name])
 
     def resolve(node: Any) -> Any:
+        if type(node) in SCALARS:
+            return node
         if type(node) is dict and node.keys() == {_REFERENCE}:
             return lazy_tensor(node[_REFERENCE])
         items = tree.children(node)

@@ -167,7 +167,7 @@ def dtensor_like(template: Any, shard: Tensor) -> Tensor:
     spec = template._spec
     if spec.tensor_meta.dtype != shard.dtype:
         spec = type(spec)(spec.mesh, spec.placements, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
-    kind = type(template)
+    kind = sys.modules["torch.distributed.tensor"].DTensor  # and not a subclass that the template has for now
     return kind.__new__(kind, shard, spec, requires_grad=False)  # `__init__` does nothing, but slowly
 
 
