@@ -10,7 +10,7 @@ Most weights have a single step, which is a `DirectRead` of a file or of a `Fill
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ class Fill:
 
     def check(self) -> None:
         """Raise what drawing would raise."""
-        replace(self, shape=torch.Size([1])).read_into(torch.empty(1, device="cpu"), (slice(0, 1),))
+        getattr(torch.empty(0, dtype=self.dtype, device="cpu"), self.method)(*self.args)
 
     def read_into(self, target: Tensor, index: tuple[slice, ...]) -> None:
         """Fill `target` with one region of the tensor, and draw only the blocks that it lies in."""

@@ -87,6 +87,12 @@ def test_whatever_uses_a_weight_first_gets_its_initial_values(fabric, tmp_path):
         assert_same(whole(used := use(weight)), initial["0.weight"])
         assert type(weight) is type(used) is DTensor
 
+    with fabric.init_module(empty_init=True):
+        wrong = _layers()
+    wrong[0].weight.data.uniform_(1, 0)
+    with pytest.raises(RuntimeError, match="uniform_ expects"):
+        fabric.setup(wrong)
+
     plain, batch = _layers(), torch.ones(2, 5)
     plain.load_state_dict(initial)
     for call in (lambda model: model, lambda model: model.module, lambda model: torch.compile(model, backend="eager")):

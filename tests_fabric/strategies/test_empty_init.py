@@ -197,6 +197,7 @@ def test_a_rank_draws_only_its_own_rows_and_receives_none(fabric):
 
     with mock.patch.object(torch.Tensor, "normal_", counted), mock.patch.object(replay, "replay", None):
         model = fabric.setup(model)
+        model.state_dict()  # the first use
     assert sum(drawn) == model[0].weight.numel() / 3
     assert_same(weights(model), values_of(built(build, deferring())))
 

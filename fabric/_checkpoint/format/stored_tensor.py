@@ -81,11 +81,15 @@ class StoredTensor(LazyTensor):
 
     @override
     def _fill(self, target: Tensor, index: Region) -> None:
+        fits = target.is_cpu and target.dtype == self.dtype and target.is_contiguous()
+        if fits and target.shape == self.shape:
+            self._file.read_into(as_bytes(target).numpy().data, self.start)
+            return
         if not self.shape:
             StoredTensor(self._file, self.start, torch.Size([1]), self.dtype)._fill(target.view(1), (slice(0, 1),))
             return
         wider = self._with_whole_short_rows(index)
-        if wider == index and target.is_cpu and target.dtype == self.dtype and target.is_contiguous():
+        if fits and wider == index:
             self._read_region(target, index)
             return
         row_shape = [span.stop - span.start for span in wider[1:]]

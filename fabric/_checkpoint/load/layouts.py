@@ -58,7 +58,7 @@ class SavedLayouts:
 
         `parameter` is the one that the tensor belongs to, whose mesh is preferred to any other.
         """
-        record = self._records.get(repr(path), {})
+        record = self._records.get(repr(path), {}) if self._saved_meshes else {}
         if "mesh_axes" not in record:
             return None
         mesh = self._mesh(record["mesh_axes"], parameter)

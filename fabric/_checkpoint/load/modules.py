@@ -211,7 +211,7 @@ class ModuleRestorer(Restorer):
         # torch's own method returns those keys. Another may not, and then has to check them itself.
         is_torchs = type(module).load_state_dict is nn.Module.load_state_dict
         result = module.load_state_dict(values, strict=strict and not is_torchs)
-        for name, tensor in _named_tensors(module):
+        for name, tensor in _named_tensors(module) if devices else ():
             if name in devices and tensor.is_cpu:  # loading code has assigned the CPU tensor that it was given
                 owner, _, attribute = name.rpartition(".")
                 setattr(module.get_submodule(owner), attribute, tensors.to_device(tensor, devices[name]))

@@ -144,9 +144,10 @@ class OptimizerRestorer(Restorer):
         """Where the state was, if some of it was on a device. It tells, for instance, which counters are on the CPU."""
         if getattr(self._optimizer, "is_paged", False):  # bitsandbytes' paged state only looks as if it is on the CPU
             return {}
-        devices = {key: self._source.layouts.device((*path, key)) for key, value in saved.items() if is_tensor(value)}
-        if is_on_device(parameter) and any(device != tensors.CPU for device in devices.values()):
-            return devices
+        if is_on_device(parameter):
+            devices = {key: self._source.layouts.device((*path, key)) for key, one in saved.items() if is_tensor(one)}
+            if any(device != tensors.CPU for device in devices.values()):
+                return devices
         live = state_of(self._optimizer).get(parameter)
         if not isinstance(live, Mapping):
             return {}

@@ -81,6 +81,8 @@ class Source:
         """A saved value on the CPU, sharded as `live` is. Unless it is to `keep`, it may stay a view of the file."""
         if shards.is_sharded(live) and is_tensor(saved) and saved.shape == live.shape:
             return shards.shard_like(saved, live, tensors.CPU)
+        if type(saved) is Tensor:  # the common case, without a walk
+            return tensors.read_tensor(saved, self.mapped and keep)
         return tensors.read_all(saved, self.mapped and keep)
 
     def stage(

@@ -162,9 +162,10 @@ class Capture:
         return value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
 
     def _capture_module(self, module: nn.Module, path: tree.Path) -> Any:
-        self._deferring_errors(_check_has_values, module, path)
+        parameters = dict(original(module).named_parameters())
+        self._deferring_errors(_check_has_values, module, parameters, path)
         module = original(module)
-        set_up = {name: parameter for name, parameter in module.named_parameters() if parameter in self._set_up}
+        set_up = {name: parameter for name, parameter in parameters.items() if parameter in self._set_up}
         self.parameters |= {".".join(map(str, (*path, without_compile_prefix(n)))): p for n, p in set_up.items()}
         saved = live_state_dict(module)
         for key, value in saved.items():
@@ -232,19 +233,19 @@ def _detach(tensor: Tensor) -> Tensor:
     return tensor if nn.parameter.is_lazy(tensor) else tensor.detach()
 
 
-def _check_has_values(module: nn.Module, path: tree.Path) -> None:
+def _check_has_values(module: nn.Module, parameters: Mapping[str, Tensor], path: tree.Path) -> None:
     wrapper = uncompiled(module)
     if isinstance(wrapper, FabricModule) and wrapper._fabric_grad_sync.needs_init:
         from fabric._setup.materialize import check_initialized
 
         check_initialized(wrapper.module)
-    for name, parameter in original(module).named_parameters():
+    for name, parameter in parameters.items():
         if shards.is_sharded(parameter) and quantized.is_quantized_wrapper(shards.to_local(parameter)):
             raise UsageError(
                 f"{tree.show_path((*path, name), 'state')} is a DTensor of quantized shards, which could not be loaded "
                 "again. Shard a quantized model with strategy='fsdp', or save it before it is quantized."
             )
-    if empty := [name for name, parameter in original(module).named_parameters() if is_empty(parameter)]:
+    if empty := [name for name, parameter in parameters.items() if is_empty(parameter)]:
         raise UsageError(
             f"{tree.show_path((*path, empty[0]), 'state')} is on the meta device, so it has no values to save. "
             "Set the model up, or load it, first."

@@ -140,15 +140,15 @@ def dtensor_subclass_that_announces_use(dtensor: Any, announce: Callable[[Any], 
     """A class that a DTensor can be given. It calls `announce(tensor)` before anything gets or replaces its shard."""
     slot = dtensor._local_tensor
 
-    def get(tensor: Any) -> Tensor:
+    def _get_shard(tensor: Any) -> Tensor:
         announce(tensor)
         return slot.__get__(tensor)
 
-    def replace(tensor: Any, shard: Tensor) -> None:
+    def _set_shard(tensor: Any, shard: Tensor) -> None:
         announce(tensor)
         slot.__set__(tensor, shard)
 
-    return type(dtensor.__name__, (dtensor,), {"__slots__": (), "_local_tensor": property(get, replace)})
+    return type(dtensor.__name__, (dtensor,), {"__slots__": (), "_local_tensor": property(_get_shard, _set_shard)})
 
 
 def dtensor_shard_unannounced(tensor: Any) -> Tensor:
