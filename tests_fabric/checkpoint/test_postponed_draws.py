@@ -97,6 +97,7 @@ def test_whatever_uses_a_weight_first_gets_its_initial_values(fabric, tmp_path):
     plain.load_state_dict(initial)
     for call in (lambda model: model, lambda model: model.module, lambda model: torch.compile(model, backend="eager")):
         assert_close(call(_set_up(fabric)[0])(batch.to(fabric.device)), plain(batch))
+    assert_close(_set_up(fabric)[0].module[0](batch.to(fabric.device)), plain[0](batch))
     assert_same(fabric.broadcast(fabric.full_state_dict(_set_up(fabric)[0])), initial)
     model = _set_up(fabric)[0]
     with fabric.full_parameters(model):
