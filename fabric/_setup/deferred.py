@@ -33,7 +33,7 @@ aten = torch.ops.aten
 _ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.normal_.default, aten.uniform_.default, aten.zero_.default, aten.fill_.Scalar}
 _CPU, _META = torch.device("cpu"), torch.device("meta")
-_NESTED = (list, tuple)
+_NESTED = (list, tuple, dict)
 _MOST_REPLAYS = 16
 """A tensor that is read more often than this is in use, as a model that is never set up is, and gets memory."""
 _REFUSED_BY_TORCH = ("incompatible tensor type", "python object of type DeferredTensor")
@@ -214,6 +214,8 @@ def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any], in_block: bool) 
         return args[0].record.device
     if operator is aten.detach.default:  # as for each `.data`, and each entry of a state dict
         return DeferredTensor(args[0].meta_tensor, args[0].record)
+    if operator in _FILLS and _is_recording(args[0]) and args[0].numel():  # most of what a constructor does
+        return _record_write(operator, args, kwargs)
     if torch.Tag.inplace_view in operator.tags:
         return _reshape_in_place(operator, args, kwargs)
     name = operator.overloadpacket.__name__
@@ -264,7 +266,7 @@ def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any], in_block: b
         results = operator(*meta_args, **_on_device(meta_kwargs, _META))
     except (RuntimeError, NotImplementedError):  # the shape depends on the values, or the arguments are wrong
         return None
-    metas, _ = tree_flatten(results)
+    metas = [results] if isinstance(results, Tensor) else tree_flatten(results)[0]
     if not metas or not all(isinstance(meta, Tensor) and meta.layout == torch.strided for meta in metas):
         return None
     for tensor in deferred:
@@ -361,11 +363,13 @@ def _on_device(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 def _tensors_in(arguments: Any) -> list[Tensor]:
     """The tensors among an operator's arguments."""
-    if isinstance(arguments, Tensor):
-        return [arguments]
-    if isinstance(arguments, dict):
-        arguments = tuple(arguments.values())
-    return [tensor for inner in arguments for tensor in _tensors_in(inner)] if isinstance(arguments, _NESTED) else []
+    found = []
+    for argument in arguments.values() if isinstance(arguments, dict) else arguments:
+        if isinstance(argument, Tensor):
+            found.append(argument)
+        elif isinstance(argument, _NESTED):
+            found += _tensors_in(argument)
+    return found
 
 
 def _is_recording(tensor: Any) -> bool:
