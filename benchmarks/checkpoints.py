@@ -1,4 +1,4 @@
-"""What checkpoints cost in time: `python -m benchmarks.checkpoints`. With `--memory`, what one of 512 MB costs in that.
+"""The time that checkpoints take: `python -m benchmarks.checkpoints`. With `--memory`, the memory for one of 512 MB.
 
 Each memory figure is measured in a new process: its peak resident size during the call, less its size before. That
 needs Linux.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fabric._checkpoint.format import single_file_writer
+from fabric._checkpoint.format import single_file_writer, tensors
 from fabric._checkpoint.rank_zero import from_rank_zero, on_rank_zero, rank_zero_path
 from fabric._checkpoint.save.agreement import disagreement, other_values_differ
 from fabric._checkpoint.save.gathering import gather_to_rank_zero
@@ -149,8 +149,10 @@ class Checkpointer:
         from fabric._core.process import progress_bar
 
         self.wait_for_background()
-        # From a memory-mapped file, a rank reads only what it needs, and weights go straight into their tensors.
-        mapped = self.strategy.shards_model or self.comm.size > 1 or (place.local and bool(state))
+        # From a memory-mapped file, a rank reads only what it needs, and weights go straight into their tensors. An
+        # optimizer's state needs memory of its own, so one process gains little there, and would hold the pages too.
+        only_weights = place.local and bool(state) and not tensors.instances_of(Optimizer, state)
+        mapped = self.strategy.shards_model or self.comm.size > 1 or only_weights
         with wrap_errors("loaded", place), progress_bar.showing(self.comm.rank):
             saved = reading.open_checkpoint(place, self.comm, weights_only, verify, mapped, keys_like=state)
             source = staging.Source(str(place), saved, state, self.strategy, strict, mapped)
