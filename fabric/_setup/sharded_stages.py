@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
@@ -48,5 +49,13 @@ def allow_part_calls(strategy: Strategy, grad_sync: GradSync) -> None:
     """Have a submodule gather its weights when the loop calls it by itself."""
     from fabric._parallel.sharded.grad_sync import DTensorGradSync
 
+    def wrap_forward(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        if grad_sync.needs_init:
+            from fabric._setup.materialize import check_initialized
+
+            check_initialized(grad_sync.module)
+            grad_sync.needs_init = False
+        return grad_sync.wrap_forward(function, name)
+
     if isinstance(grad_sync, DTensorGradSync):
-        grad_sync.allow_part_calls(strategy.precision)
+        grad_sync.allow_part_calls(wrap_forward, strategy.precision)

@@ -108,6 +108,10 @@ def _multimodal_gemma3():
         return transformers.Gemma3ForConditionalGeneration(config)
 
 
+def _body_and_then_head(model, tokens, positions):
+    return model.lm_head(model.model(input_ids=tokens, position_ids=positions).last_hidden_state)
+
+
 def _with_windows(fabric, cases):
     for model, data, forward in cases:
         expected = trained_plainly(copy.deepcopy(model), data, forward)
@@ -121,6 +125,7 @@ def test_sliding_windows(mesh):
     cases = [(build(), list(batches()), logits_of) for build in (mistral, gemma3, qwen, _multimodal_gemma3)]
     cases += [(build(), list(padded()), with_attention_mask) for build in (mistral, gemma3)]
     cases += [(build(use_cache=False), list(packed()), logits_of) for build in (mistral, gemma3)]
+    cases += [(gemma3(), list(batches()), _body_and_then_head)]
     mesh_job(mesh).run(_with_windows, cases)
 
 

@@ -113,6 +113,10 @@ def _merge_and_resize(fabric, plain):
     with pytest.raises(UsageError, match=r"from 24 to 32 tokens. Call resize_token_embeddings\(\) before"):
         model.resize_token_embeddings(VOCABULARY + 1, pad_to_multiple_of=16)
     assert model.resize_token_embeddings(VOCABULARY) is model.get_input_embeddings()
+    if fabric.strategy.sizes["tensor"] == 1:  # the adapter is sharded too, so DTensor can merge it
+        model.merge_adapter()
+        assert_close(model(tokens).logits, plain.to(fabric.device)(tokens).logits, 1e-4)
+        model.unmerge_adapter()
     with fabric.full_parameters(model):
         merged = model.merge_and_unload()
     with torch.no_grad():

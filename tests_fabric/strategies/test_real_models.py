@@ -1,14 +1,16 @@
 """What programs do with real models, under FSDP and tensor parallelism, against one process."""
 
 import copy
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
+from fabric.errors import UsageError
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.gpt import LENGTH, VOCABULARY, batches, gemma3, gpt, llama, loss_of, mesh_job, sgd
 from tests_fabric.helpers.harness import assert_close, on_ranks, seeded, share, weights
@@ -111,6 +113,14 @@ def test_a_block_may_run_before_the_model_has(fabric):
     _same_steps(fabric, gpt(), block_by_block)
 
 
+@on_ranks(["fsdp2"])
+def test_a_part_does_not_run_on_weights_without_values(fabric):
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.table = nn.Parameter(torch.empty(2, 2, device="meta"))
+    with pytest.raises(UsageError, match="table"):
+        fabric.setup(model)[0](torch.ones(2, device=fabric.device))
+
+
 @on_ranks(["fsdp2"], precision="bf16-mixed")
 def test_parts_take_and_return_fp32_in_mixed_precision(fabric):
     def loss(model, tokens):
@@ -175,6 +185,19 @@ def test_checkpointing_with_a_key_value_cache(mesh):
     mesh_job(mesh, activation_checkpointing_policy=_is_decoder_layer).run(_checkpointed, [llama("Qwen3"), gemma3()])
 
 
+def _checkpointed_with_states(fabric, plain):
+    model, _ = _same_steps(fabric, plain, asking_for_a_cache, 2e-4, steps=1)
+    with pytest.raises(UsageError, match="changed in place.*use_cache=False"):
+        fabric.backward(continued_from_a_cache(model, next(batches())[0].to(fabric.device)))
+
+
+@pytest.mark.slow
+def test_checkpointing_linear_attention():
+    sizes = {f"linear_{name}": 2 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+    model = llama("Qwen3_5", "Qwen3_5Text", head_dim=8, layer_types=["linear_attention", "full_attention"], **sizes)
+    mesh_job("shard=2", activation_checkpointing_policy=_is_decoder_layer).run(_checkpointed_with_states, model)
+
+
 def _compiled_blocks(fabric, plain):
     def compile_blocks(model):
         for block in model.model.layers:
@@ -206,7 +229,8 @@ def image_loss(model, tokens):
 
 @on_ranks(["fsdp3"])
 def test_channels_last(fabric):
-    model, plain = _same_steps(fabric, convolutions().to(memory_format=torch.channels_last), image_loss)
+    convert = partial(nn.Module.to, memory_format=torch.channels_last)
+    model, plain = _same_steps(fabric, convolutions(), image_loss, prepare=convert)
     model.to(memory_format=torch.channels_last)
     tokens = next(batches())[0].to(fabric.device)
     assert_close(image_loss(model.eval(), tokens), image_loss(plain.eval(), tokens))
@@ -218,7 +242,7 @@ def test_channels_last(fabric):
 
 def _averages(model, set_up, backward, rows, loss):
     emas = [AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)]
-    emas += [AveragedModel(model, use_buffers=True), AveragedModel(model)]
+    emas += [AveragedModel(model, avg_fn=get_ema_avg_fn(0.5), use_buffers=True), AveragedModel(model)]
     by_hand, emas, model = set_up(copy.deepcopy(model)), list(map(set_up, emas)), set_up(model)
     optimizer = sgd(model)
     for tokens, _, _ in batches(3):

@@ -29,7 +29,7 @@ from fabric._parallel.mesh import Mesh
 from fabric._parallel.sharded import fsdp_traffic
 from fabric._parallel.sharded.fsdp_units import FSDPUnits
 from fabric._parallel.sharded.full_parameters import FullParameters
-from fabric._parallel.sharded.part_calls import PartCalls
+from fabric._parallel.sharded.part_calls import PartCalls, WrapForward
 from fabric._parallel.sharded.refusals import DataAssignments, OwnHook, refuse_second_order
 from fabric._parallel.sharded.save_pretrained_guard import guard_own_exports
 from fabric._parallel.sharded.unsharded_accumulation import UnshardedAccumulation
@@ -114,10 +114,10 @@ class DTensorGradSync(AllReduceGradSync):
 
     # Forward
 
-    def allow_part_calls(self, precision: Precision) -> None:
+    def allow_part_calls(self, wrap_forward: WrapForward, precision: Precision) -> None:
         """Let the loop call the module's submodules by themselves."""
         if self._fsdp.root is not None:
-            PartCalls(self._fsdp, self._full, self.wrap_forward, precision)
+            PartCalls(self._fsdp, self._full, wrap_forward, precision)
 
     @override
     def wrap_forward(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -28,7 +28,7 @@ class PartCalls:
     Args:
         fsdp: The model's units, of which the model itself must be one.
         full: Says whether the weights are whole, and need no gathering.
-        wrap_forward: The model's `GradSync.wrap_forward`.
+        wrap_forward: Makes a function a forward of the model, as `GradSync.wrap_forward` does.
         precision: What the model computes in.
     """
 

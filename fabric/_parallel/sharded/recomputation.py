@@ -94,6 +94,8 @@ def _replaced(args: Any, kwargs: dict[str, Any], old: Any, new: Any) -> tuple[An
 
 def _copy_of(value: Any, versions: list[tuple[Tensor, int]]) -> Any:
     """A copy of a cache, or of something in one, that has the same tensors. Their versions are added to `versions`."""
+    if isinstance(value, Tensor) and value.dim() == 0:  # a counter, which grows in place
+        return value.clone()
     if isinstance(value, Tensor):
         versions.append((value, torch_private.version(value)))
     elif type(value) in (list, tuple):
