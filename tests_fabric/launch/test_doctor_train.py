@@ -164,3 +164,4 @@ def test_text_for_a_bug_report_has_no_name_address_or_secret(monkeypatch):
         "Node17.lab.org:81 [fe80::1a:2b]:5 10.0.0.7 http://ada:pw@proxy/x /home/ada/a.py abc/def+ghi c10::Error 2.28.9"
     )
     assert anonymize(text) == "<host>:81 [<address>]:5 <address> <url> ~/a.py <secret> c10::Error 2.28.9"
+    assert anonymize("at 16:44:05.37") == "at 16:44:05.37"

@@ -17,7 +17,7 @@ _LINES_OF_DETAILS = 30
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # a shorter value is a switch, as in TOKENIZERS_PARALLELISM=false
 _IPV4 = r"\b\d{1,3}(\.\d{1,3}){3}\b"
-_IPV6 = r"(?<![\w:])[0-9a-f]{1,4}(:[0-9a-f]{0,4}){2,7}(?![\w:])"
+_IPV6 = r"(?<![\w:])(?!\d\d:\d\d:\d\d(?!:))[0-9a-f]{1,4}(:[0-9a-f]{0,4}){2,7}(?![\w:])"  # but no time of day
 
 
 class Table:
