@@ -52,7 +52,7 @@ def experts_to_split(model: nn.Module, given: Any, axis: str, size: int) -> dict
 
 
 def _named_experts(model: nn.Module, given: ExpertModules) -> dict[nn.Module, str]:
-    found = {}
+    found: dict[nn.Module, str] = {}
     for entry in given:
         if isinstance(entry, str):
             matches = {module: name for name, module in matching(model.named_modules(), entry)}
