@@ -72,9 +72,6 @@ def test_a_rank_pays_for_its_own_part(tmp_path, ranks, expert, experts):
 
     job = Job(partial(MeshStrategy, expert=expert), ranks, "cuda")
     for stored, read, gathered, waits in job.run(_costs, tmp_path):
-        print(
-            "COSTS", stored * ranks / total, read * ranks / total, gathered / (total - of_experts + own_experts), waits
-        )
         assert total / ranks <= stored <= 1.1 * total / ranks
         assert total / ranks <= read <= 1.1 * total / ranks
         assert gathered == pytest.approx(total - of_experts + own_experts, rel=0.05)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from fabric.errors import ConfigError, UsageError
-from tests_fabric.experts.models import Experts, by_hand, expert_job, mixtral, qwen, with_lora
-from tests_fabric.helpers.gpt import gpt
+from tests_fabric.experts.models import Experts, by_hand, expert_job, gpt_oss, mixtral, qwen, with_lora
+from tests_fabric.helpers.gpt import gpt, trained
 from tests_fabric.helpers.harness import assert_close
 
 
@@ -57,6 +57,11 @@ def _under_tensor(fabric):
 
 def test_tensor_alone_divides_the_experts_or_says_why_not():
     expert_job("tensor=2").run(_under_tensor)
+
+
+def test_context_refuses_the_attention_of_gpt_oss():
+    with pytest.raises(UsageError, match="never called scaled_dot_product_attention"):
+        expert_job("context=2,expert=2").run(trained, gpt_oss())
 
 
 class Layer(nn.Module):

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
-from fabric._core.config.optional import is_instance
+from fabric._core.config.optional import is_instance, is_transformers_model
 from fabric._core.process import seeds
 from fabric._core.tensors import shards, torch_private, tree
 from fabric._parallel.randomness.generators import Generators
@@ -29,6 +29,11 @@ from fabric.errors import UsageError
 _POSITIONS_COMPARED = 32
 _MODULE_INTERNALS = set(vars(nn.Module()))
 _OUTPUT = "its output"
+NO_ATTENTION = (
+    "This forward is split by fabric.context_parallel(), but never called scaled_dot_product_attention, the one place "
+    "where the ranks see each other's positions. Use that function (in transformers, attn_implementation='sdpa'), or "
+    "run this model outside the block."
+)
 
 SequenceDim = Callable[[Tensor], int | None]
 """Gives the dimension along which an argument of the model holds positions, if it has one."""
@@ -63,6 +68,8 @@ class PositionCheck:
         with _without_trace(generators):
             expected = self._forward(lambda _: None, self._order, self._order[self._compared])
             if not self._on_any_rank(any(place != _OUTPUT for place in expected.values)):
+                if any(map(is_transformers_model, self._model.modules())):  # whose own would fail on a whole mask
+                    raise UsageError(NO_ATTENTION)
                 return  # it has no attention to split, for which the real forward is refused
             places = []
             repeated = None

@@ -23,18 +23,13 @@ from fabric._core.config.optional import is_transformers_model
 from fabric._core.tensors import shards, torch_private, tree
 from fabric._parallel.context import transformers_masks
 from fabric._parallel.context.attention import SplitAttention
-from fabric._parallel.context.position_check import PositionCheck, guesses_at_sequence_dim
+from fabric._parallel.context.position_check import NO_ATTENTION, PositionCheck, guesses_at_sequence_dim
 from fabric._parallel.mesh import Mesh
 from fabric._parallel.randomness.generators import Generators
 from fabric.errors import ConfigError, UsageError
 
 T = TypeVar("T")
 
-_NO_ATTENTION = (
-    "This forward is split by fabric.context_parallel(), but never called scaled_dot_product_attention, the one place "
-    "where the ranks see each other's positions. Use that function (in transformers, attn_implementation='sdpa'), or "
-    "run this model outside the block."
-)
 _DIFFERENTIATES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _BLOCKS_CHECKED_AFTER_ZEROS = (1, 2, 4, 16, 64, 256)
 
@@ -145,7 +140,7 @@ class ContextParallel(TorchFunctionMode):
         torch closes a mode while it handles a call. Given graph edges in place of tensors, it does not come back here.
         """
         if self._attention.exchanges == self._exchanges_before_block:
-            raise UsageError(_NO_ATTENTION)
+            raise UsageError(NO_ATTENTION)
         options = dict(kwargs)
         if func is Tensor.backward:
             func, options["grad_tensors"] = torch.autograd.backward, options.pop("gradient")
@@ -211,7 +206,7 @@ class ContextParallel(TorchFunctionMode):
         if output is None or self._exchanges_before_forward:  # it has raised an error, or is a part of another model
             return
         if self._attention.exchanges == before:
-            raise UsageError(_NO_ATTENTION)
+            raise UsageError(NO_ATTENTION)
         for _, leaf in tree.leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(self._require_open)
