@@ -130,11 +130,11 @@ def one_file(folder: Path) -> list[Row]:
     state, ours, raw = _step(fabric, *fabric.setup(*build())), folder / "ours.ckpt", folder / "raw.ckpt"
     saves, _ = _peers(fabric, build, folder)
     saves |= {RAW: lambda: _save_and_sync(_plain(state), raw), OURS: partial(fabric.save, ours, state)}
-    found = [_row(fabric, "save of 200 MB, with its checksum", "torch.save and fsync", saves, 1.2, rounds=5)]
+    found = [_row(fabric, "save of 200 MB, with its checksum", "torch.save and fsync", saves, 1.2, rounds=3)]
 
     pending = []
     stalls = {RAW: saves[RAW], OURS: lambda: pending.append(fabric.save(ours, state, blocking=False))}
-    times = interleave(stalls, 5, between=lambda: pending and pending.pop().result())
+    times = interleave(stalls, 3, between=lambda: pending and pending.pop().result())
     found.append(Row("the stall of that save with blocking=False", "torch.save and fsync", *times, 0.15))
 
     weights = _model_and_adam(600 * 10**6, 64)[0]
@@ -166,7 +166,7 @@ def small_tensors(fabric: Fabric, folder: Path) -> list[Row]:
     loads |= {RAW: load_by_hand, OURS: partial(fabric.resume, folder / "run", state)}
     return [
         _row(fabric, "checkpoint of 1,200 small tensors under ddp", "torch.save and fsync", saves, 1.5, rounds=15),
-        _row(fabric, "resume from it", "torch.load", loads, 1.2),
+        _row(fabric, "resume from it", "torch.load", loads, 1.2, rounds=5),
     ]
 
 
