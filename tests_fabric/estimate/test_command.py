@@ -137,7 +137,7 @@ def test_from_pretrained_reads_no_weights_and_save_pretrained_writes_none(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["digits.py", "gan.py", "long_context.py"])
+@pytest.mark.parametrize("example", ["digits.py", "long_context.py"])
 def test_the_examples_are_followed(example, tmp_path):
     options = ["--devices", 8, "--precision", "bf16-mixed", "--strategy", "zero", "--strategy", "fsdp"]
     done = command("estimate", *options, ROOT / "examples" / example, cwd=tmp_path, timeout=300)

@@ -14,6 +14,11 @@ _SEQUENCES = (list, tuple)
 _CONTAINERS = (*_SEQUENCES, dict)
 
 
+def is_plain(kind: type[Tensor]) -> bool:
+    """Whether tensors of this class have a storage of their own, as a parameter has and a DTensor has not."""
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]

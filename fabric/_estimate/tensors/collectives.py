@@ -52,8 +52,10 @@ def echo(operator: Any, args: Any, copy: Callable[[Tensor, Tensor], object]) -> 
 
 def _repeat_into(output: Tensor, source: Tensor, copy: Callable[[Tensor, Tensor], object]) -> None:
     source = source[: len(output)]
+    if source.data_ptr() == output.data_ptr():  # FSDP gathers into the tensor that holds its own shard
+        output = output[len(source) :]
     repeats = len(output) // len(source)
-    copy(output[: repeats * len(source)].view(repeats, -1), source)
+    copy(output[: repeats * len(source)].view(repeats, len(source)), source)
 
 
 def _group_of(args: Any) -> dist.ProcessGroup:

@@ -9,14 +9,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import override
 
 from fabric._core.tensors.torch_private import TorchDispatchMode, written_arguments
 from fabric._estimate import torch_private
 from fabric._estimate.result import Part
 from fabric._estimate.tensors import collectives, made_up
-from fabric._estimate.tensors.arguments import map_tensors, tensors_in, with_device
+from fabric._estimate.tensors.arguments import is_plain, map_tensors, tensors_in, with_device
 from fabric._estimate.tensors.shapes import Shapes, shapes_of
 from fabric._estimate.tensors.storages import (
     GPU,
@@ -53,7 +53,7 @@ class DryRunMode(TorchDispatchMode):
         # DTensor works out global shapes with torch's fake tensors, which a job does not allocate either.
         if self.is_in_worker or torch_private.is_in_fake_mode():
             return func(*args, **kwargs)
-        if any(kind not in (Tensor, nn.Parameter) for kind in types):
+        if not all(map(is_plain, types)):
             return NotImplemented
         if torch_private.is_composite(func):
             with self:  # inference mode has skipped autograd, which otherwise decomposes it

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fabric._core.tensors.torch_private import no_dispatch_modes
 from fabric._estimate import torch_private
 from fabric._estimate.patching import around
 from fabric._estimate.tensors import made_up
+from fabric._estimate.tensors.arguments import is_plain
 from fabric._estimate.tensors.storages import contents_of, stand_in_of
 
 
@@ -16,7 +17,7 @@ def show_stand_ins(on_read: Callable[[], None]) -> None:
     """`on_read` is called whenever made-up values leave torch as a list or an array."""
 
     def read(method: Any, tensor: Tensor, **options: Any) -> Any:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
+        if not is_plain(type(tensor)) or tensor.is_meta:
             return method(tensor, **options)
         with no_dispatch_modes():
             if stand_in_of(tensor) is None:
@@ -33,6 +34,6 @@ def show_stand_ins(on_read: Callable[[], None]) -> None:
 
 def _show(show: Any, tensor: Tensor, **options: Any) -> str:
     """torch prints a tensor with all modes off."""
-    if type(tensor) not in (Tensor, nn.Parameter) or contents_of(tensor) is None:
+    if not is_plain(type(tensor)) or contents_of(tensor) is None:
         return show(tensor, **options)
     return f"tensor(..., size={tuple(tensor.shape)}, dtype={tensor.dtype})"
