@@ -121,7 +121,7 @@ def callbacks() -> Row:
 
 
 def logging(folder: str, count: int, as_tensors: bool) -> Row:
-    """Lightning Fabric is the baseline where it is installed. Its logger keeps a run's rows as this one does."""
+    """Lightning Fabric is the baseline where it is installed."""
     metrics: dict[str, Any] = {f"metric {n}": torch.rand(()) if as_tensors else random.random() for n in range(count)}
     fabric = Fabric(accelerator="cpu", devices=1, loggers=CSVLogger(folder))
     work = f"log_dict of {count} {'tensors' if as_tensors else 'values'} to CSV"
