@@ -69,4 +69,4 @@ def _fullest_block(sizes: _Sizes) -> tuple[int, int]:
 def _buffer_in(block: Tensor, offset: int, like: Tensor) -> Tensor:
     """It has a storage of its own, since torch.save would write all of the block for a view."""
     storage = block.untyped_storage()[offset : offset + like.nbytes]
-    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape)
+    return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage).view(like.shape)

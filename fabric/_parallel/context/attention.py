@@ -53,8 +53,9 @@ class SplitAttention:
     ) -> Tensor:
         self.check(query, key)
         if attn_mask is not None and attn_mask.shape[-1:] == (0,):  # from `in_place_of_a_mask`
-            attn_mask, kwargs = None, kwargs | {"is_causal": attn_mask.shape[-2] == 1}
-        if attn_mask is not None:
+            kwargs = kwargs | {"is_causal": attn_mask.shape[-2] == 1}
+            attn_mask = None
+        elif attn_mask is not None:
             attn_mask = self._whole_mask(attn_mask)
         if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(query.device.type)  # autocast would cast them only after they were sent
