@@ -5,13 +5,12 @@ of those methods, whose examples are run by the tests.
 """
 
 import copy
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -1145,24 +1144,11 @@ class Fabric:
             ```
         """
         for callback in self._callbacks:
-            method = getattr(callback, hook_name, None)
-            if method is None:
-                continue
-            if not callable(method):
-                raise ConfigError(f"{type(callback).__name__}.{hook_name} is {method!r}, which cannot be called.")
-            taken = _keywords_of_method(method.__func__) if inspect.ismethod(method) else _keywords_of(method)
-            method(*args, **{name: value for name, value in kwargs.items() if taken is None or name in taken})
+            from fabric._core.config.callbacks import call_hook
+
+            call_hook(callback, hook_name, args, kwargs)
 
     seed_everything = staticmethod(seed_everything)
-
-
-def _keywords_of(function: Callable[..., Any]) -> set[str] | None:
-    """The names of a function's arguments, or None if it takes any."""
-    taken = inspect.signature(function).parameters
-    return None if any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()) else set(taken)
-
-
-_keywords_of_method = lru_cache(256)(_keywords_of)  # a signature takes longer to read than most hooks take to run
 
 
 def _one_or_all(call: str, results: list[Any], several: Callable[[list[Any]], Any]) -> Any:

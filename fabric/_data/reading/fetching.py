@@ -30,12 +30,8 @@ def _has_default_device() -> bool:
 
 def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
     """`iter(loader)`. With workers, call `workers.iterate`."""
-    if _only_fetches_and_collates(loader):
+    if only_fetches_and_collates(loader) and not isinstance(loader.dataset, IterableDataset):
         assert loader.batch_sampler is not None
-        if isinstance(loader.dataset, IterableDataset):
-            with cpu_as_default_device():
-                samples = iter(loader.dataset)
-            return map(loader.collate_fn, _cut_stream(samples, loader.batch_size or 1, loader.drop_last))
         return map(functools.partial(_fetch_batch, loader.dataset, loader.collate_fn), loader.batch_sampler)
     with cpu_as_default_device():
         batches = iter(loader)
@@ -47,7 +43,7 @@ def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
     return itertools.chain(first, batches)
 
 
-def _only_fetches_and_collates(loader: DataLoader[Any]) -> bool:
+def only_fetches_and_collates(loader: DataLoader[Any]) -> bool:
     """Whether torch's iterator would do no more than fetch samples and collate them.
 
     It would also label each batch for the profiler, even while that is off, which costs about 4% of a tiny step.
@@ -64,11 +60,3 @@ def _fetch_batch(dataset: Any, collate: Callable[[Any], Any], indices: list[Any]
     if getattr(dataset, "__getitems__", None):
         return collate(dataset.__getitems__(indices))
     return collate([dataset[index] for index in indices])
-
-
-def _cut_stream(samples: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    """As in torch, a stream that has ended is not asked again, since it may rewind."""
-    while len(batch := list(map(next, itertools.repeat(samples, size)))) == size:  # `samples` may lack `__iter__`
-        yield batch
-    if batch and not drop_last:
-        yield batch

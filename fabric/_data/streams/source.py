@@ -300,13 +300,30 @@ def _iterate(loader: DataLoader[Any], collate: StreamCollate) -> Iterator[Any]:
     """The loader's batches. Its iterator, which may draw random numbers as it starts, is made for the first one."""
     users_collate, loader.collate_fn = loader.collate_fn, collate  # an iterator keeps the one that it starts with
     try:
-        batches = workers.iterate(loader) if loader.num_workers else fetching.iterate(loader)
+        batches = workers.iterate(loader) if loader.num_workers else _iterate_in_this_process(loader)
         first = list(itertools.islice(batches, 1))
     finally:
         loader.collate_fn = users_collate
     if first:
         yield first.pop()
         yield from batches
+
+
+def _iterate_in_this_process(loader: DataLoader[Any]) -> Iterator[Any]:
+    if not fetching.only_fetches_and_collates(loader):
+        return fetching.iterate(loader)
+    stream: Any = loader.dataset
+    with cpu_as_default_device():
+        samples = iter(stream)
+    return map(loader.collate_fn, _cut_stream(samples, loader.batch_size or 1, loader.drop_last))
+
+
+def _cut_stream(samples: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    """As in torch, a stream that has ended is not asked again, since it may rewind."""
+    while len(batch := list(map(next, itertools.repeat(samples, size)))) == size:  # `samples` may lack `__iter__`
+        yield batch
+    if batch and not drop_last:
+        yield batch
 
 
 def _without_count(batch: Any) -> Any:
