@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fabric._checkpoint.format import safetensors_writer, single_file, single_file_writer
-from fabric._checkpoint.format.lazy_tensor import is_tensor, size_of
-from fabric._checkpoint.format.tensors import read_tensor
+from fabric._checkpoint.format.lazy_tensor import is_tensor, read_tensor, size_of
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.load import reading
 from fabric._core.process import progress_bar

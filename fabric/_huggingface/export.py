@@ -20,8 +20,9 @@ from torch import Tensor, nn
 
 from fabric._checkpoint.checkpointer import REFUSED, Checkpointer, check_module, refused
 from fabric._checkpoint.format.lazy_tensor import size_of
+from fabric._checkpoint.full_state_dict import gather_copies
 from fabric._checkpoint.rank_zero import on_rank_zero
-from fabric._checkpoint.save.gathering import gather_copies, gather_tensor
+from fabric._checkpoint.save.gathering import gather_tensor
 from fabric._core.config.optional import check_libraries_of
 from fabric._core.process import progress_bar
 from fabric._core.process.log import logger

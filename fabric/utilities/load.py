@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fabric._checkpoint.format import single_file, tensors
+from fabric._checkpoint.format import lazy_tensor, single_file, tensors
 from fabric._checkpoint.format.version import KEY
 from fabric._checkpoint.load import reading
 from fabric._storage.paths import StoragePath, wrap_errors
@@ -59,4 +59,4 @@ def _load_distributed_checkpoint(checkpoint_folder: str | os.PathLike[str], weig
         reading.verify(place)
         read_file = partial(single_file.read, weights_only=weights_only, lazy=False)
         saved = reading.read(place, read_file, weights_only=weights_only)
-        return tensors.read_all({key: value for key, value in saved.items() if key != KEY}, copy_mapped=False)
+        return lazy_tensor.read_all({key: value for key, value in saved.items() if key != KEY}, copy_mapped=False)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks import files
-from fabric._checkpoint.format import tensors
+from fabric._checkpoint.format import lazy_tensor
 from fabric._checkpoint.sharded import shard_index
 from fabric._core.tensors import shards
 from fabric._storage.paths import StoragePath
@@ -50,7 +50,7 @@ def test_a_load_between_micro_batches_reads_only_this_ranks_gradients(fabric, tm
     fabric.save(tmp_path / "a", state)
     loaded = new_state(fabric)
     with (
-        mock.patch.object(tensors, "read_tensor", wraps=tensors.read_tensor) as staged,
+        mock.patch.object(lazy_tensor, "read_tensor", wraps=lazy_tensor.read_tensor) as staged,
         mock.patch.object(shards, "read", wraps=shards.read) as read,
     ):
         fabric.load(tmp_path / "a", loaded)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._checkpoint.format.tensors import UnreadTensor
+from fabric._checkpoint.format.tensors import CPU, UnreadTensor, map_once, to_device
+from fabric._core.tensors import shards
 
 Region = tuple[slice, ...]
 """For each dimension, a slice that has both its start and its stop."""
@@ -44,3 +45,15 @@ def is_tensor(leaf: Any) -> bool:
 def size_of(leaf: Any) -> int:
     """The bytes of such a leaf, and 0 for any other."""
     return leaf.shape.numel() * leaf.dtype.itemsize if is_tensor(leaf) else 0
+
+
+def read_tensor(saved: Any, copy_mapped: bool) -> Tensor:
+    """A saved tensor in CPU memory. With `copy_mapped`, one that may be a memory-mapped view of the file is copied."""
+    if isinstance(saved, UnreadTensor):
+        return shards.read(saved)
+    return to_device(saved, CPU, copy=copy_mapped)
+
+
+def read_all(saved: Any, copy_mapped: bool) -> Any:
+    """A saved tree, with `read_tensor` applied to each of its tensors."""
+    return map_once(lambda tensor: read_tensor(tensor, copy_mapped), saved)

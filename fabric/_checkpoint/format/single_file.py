@@ -10,9 +10,9 @@ from typing import IO, Any
 import torch
 
 from fabric._checkpoint.format import safe_values, safetensors_file
+from fabric._checkpoint.format.lazy_tensor import read_all
 from fabric._checkpoint.format.nesting import check_nesting
 from fabric._checkpoint.format.single_file_writer import COMMENT_LENGTH, MARK
-from fabric._checkpoint.format.tensors import read_all
 from fabric._checkpoint.format.verifying import checksum
 from fabric._storage.paths import StoragePath, damaged
 from fabric.errors import CheckpointError, DamagedCheckpointError

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fabric._checkpoint.format.nesting import SCALARS, is_flat
-from fabric._core.tensors import quantized, shards, tree
+from fabric._core.tensors import quantized, tree
 from fabric._core.tensors.packing import TensorPickler, unpack
 
 T = TypeVar("T")
@@ -98,15 +98,3 @@ def to_device(tensor: Tensor, device: torch.device, copy: bool = False) -> Tenso
     if type(tensor) is nn.Parameter:
         return nn.Parameter(moved, tensor.requires_grad)
     return moved.requires_grad_() if tensor.requires_grad and tensor.is_leaf else moved
-
-
-def read_tensor(saved: Any, copy_mapped: bool) -> Tensor:
-    """A saved tensor in CPU memory. With `copy_mapped`, one that may be a memory-mapped view of the file is copied."""
-    if isinstance(saved, UnreadTensor):
-        return shards.read(saved)
-    return to_device(saved, CPU, copy=copy_mapped)
-
-
-def read_all(saved: Any, copy_mapped: bool) -> Any:
-    """A saved tree, with `read_tensor` applied to each of its tensors."""
-    return map_once(lambda tensor: read_tensor(tensor, copy_mapped), saved)

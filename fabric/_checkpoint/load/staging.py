@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric._checkpoint.format import tensors
+from fabric._checkpoint.format import lazy_tensor, tensors
 from fabric._checkpoint.format.lazy_tensor import is_tensor
 from fabric._checkpoint.load.layouts import SavedLayouts
 from fabric._core.tensors import shards, tree
@@ -75,15 +75,15 @@ class Source:
 
     def read(self, saved: Any) -> Any:
         """A saved tree with all of its tensors in CPU memory, unsharded."""
-        return tensors.read_all(saved, self.mapped)
+        return lazy_tensor.read_all(saved, self.mapped)
 
     def read_like(self, saved: Any, live: Any, keep: bool = True) -> Any:
         """A saved value on the CPU, sharded as `live` is. Unless it is to `keep`, it may stay a view of the file."""
         if shards.is_sharded(live) and is_tensor(saved) and saved.shape == live.shape:
             return shards.shard_like(saved, live, tensors.CPU)
         if type(saved) is Tensor:  # the common case, without a walk
-            return tensors.read_tensor(saved, self.mapped and keep)
-        return tensors.read_all(saved, self.mapped and keep)
+            return lazy_tensor.read_tensor(saved, self.mapped and keep)
+        return lazy_tensor.read_all(saved, self.mapped and keep)
 
     def stage(
         self, saved: Any, replaced: Any, path: tree.Path, shaped_like: Mapping[tree.Path, Tensor] | None = None

@@ -23,18 +23,6 @@ def gather_to_rank_zero(saved: Any, is_rank_zero: bool, background: bool) -> Any
     return gathered if is_rank_zero else None
 
 
-def gather_copies(saved: Any, is_rank_zero: bool) -> Any:
-    """Like `gather_to_rank_zero`, but no tensor of the result shares its memory with a live one."""
-
-    def gather(tensor: Tensor) -> Tensor:
-        full = gather_tensor(tensor, is_rank_zero)
-        is_new = not tensor.is_cpu or (shards.is_sharded(tensor) and full.shape != shards.to_local(tensor).shape)
-        return tensors.to_device(full, tensors.CPU, copy=True) if is_rank_zero and not is_new else full
-
-    gathered = tensors.map_once(gather, saved)
-    return gathered if is_rank_zero else None
-
-
 def gather_tensor(tensor: Tensor, is_rank_zero: bool) -> Tensor:
     """On rank 0, the full tensor on the CPU. The other ranks, which call this too, get their own tensor back."""
     if shards.is_sharded(tensor):
