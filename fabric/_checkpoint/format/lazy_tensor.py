@@ -27,7 +27,7 @@ class LazyTensor(UnreadTensor, ABC):
 
     def read_into(self, target: Tensor, index: Region) -> None:
         """Fill `target`, of any dtype and on any device, with one region."""
-        if target.is_xla:  # where each write to a part would be an operation of the graph
+        if target.device.type == "xla":  # where each write to a part would be an operation of the graph
             target.copy_(self[index])
         elif target.numel():
             self._fill(target, index)
