@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch._dynamo  # a mode needs it, and here it is imported once for all strategies
 import torch.testing._internal.distributed.fake_pg  # registers FAKE_BACKEND
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _distributed_c10d
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp._fully_shard import _fully_shard
@@ -45,7 +45,7 @@ def empty_on(dtype: torch.dtype, device: torch.device) -> Tensor:
         return aten.alias.default(subclass)
 
 
-def storage_at(address: int, device: torch.device, nbytes: int) -> UntypedStorage:
+def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
     """A storage that does not own its memory."""
     return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
 
