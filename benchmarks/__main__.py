@@ -5,9 +5,11 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
+    calls,
     checkpoints,
     collectives,
     files,
@@ -24,7 +26,6 @@ from benchmarks import (
 from benchmarks.timing import OURS, PEERS, Row, show_time
 
 DOCS = Path(__file__).parent.parent / "docs"
-SECTIONS = ["speed", "growth", "restart", "sharding", "mesh", "checkpoints", "streams", "files", "finetune"]
 
 
 def table(header: list[str], rows: list[list[str]] | list[tuple[str, str]]) -> str:
@@ -37,18 +38,14 @@ def show_ratio(ratio: float | None) -> str:
     return f"{ratio:.3f}" if ratio < 0.1 else f"{ratio:.2f}"
 
 
-def ratios(rows: list[Row], peers: list[str], targets: bool) -> str:
-    header = ["work", "baseline", *peers, OURS]
-    if targets:
-        header.append("target")
-    lines = []
-    for row in rows:
-        cells = [row.work, f"{row.baseline}, {show_time(row.seconds)}"]
-        cells += [show_ratio(row.ratios.get(name)) for name in (*peers, OURS)]
-        if targets:
-            cells.append(f"{row.target}" if row.ratios[OURS] <= row.target else f"{row.target} (missed)")
-        lines.append(cells)
-    return table(header, lines)
+def ratios(rows: list[Row]) -> str:
+    """A table with a column for each peer that has done any of the work."""
+    names = [name for name in (*PEERS, OURS) if any(name in row.ratios for row in rows)]
+    lines = [
+        [row.work, f"{row.baseline}, {show_time(row.seconds)}", *(show_ratio(row.ratios.get(name)) for name in names)]
+        for row in rows
+    ]
+    return table(["work", "baseline", *names], lines)
 
 
 def hardware() -> str:
@@ -77,29 +74,48 @@ def plot(rows: list[Row]) -> None:
     figure.savefig(DOCS / "performance.png", dpi=90)
 
 
+def figures(lines: list[tuple[str, str]]) -> str:
+    return table(["measure", "figure"], lines)
+
+
 def main() -> None:
-    wanted = [word for word in sys.argv[1:] if word != "--write"] or SECTIONS
     gpu_rows, gpu_memory = gpu.measure()
-    speed = [*step.rows(), *collectives.rows(), *startup.measure(), *gpu_rows] if "speed" in wanted else []
-    sections = {
-        "speed": lambda: f"{hardware()}\n\n{ratios(speed, PEERS, targets=True)}",
-        "growth": lambda: ratios(collectives.growth(), [], targets=False),
-        "restart": lambda: table(restart.HEADER, restart.measure()),
-        "sharding": lambda: table(["measure", "figure"], [*sharding.measure(), *gpu_memory]),
-        "mesh": lambda: table(["measure", "figure"], mesh.measure()),
-        "checkpoints": lambda: table(["measure", "figure"], [*checkpoints.measure(), *resume.measure()]),
-        "streams": lambda: ratios(streams.rows(), PEERS, targets=True),
-        "files": lambda: table(["count", "4 ranks", "8 ranks", "16 ranks", "1,024, projected"], files.measure()),
-        "finetune": lambda: table(["measure", "figure"], finetune.measure()),
+    timings: dict[str, Callable[[], list[Row]]] = {
+        "speed": lambda: [*step.rows(), *collectives.rows(), *startup.measure(), *gpu_rows],
+        "sharding": lambda: [*mesh.rows(), *sharding.rows()],
+        "checkpoints": lambda: [*checkpoints.rows(), *finetune.rows()],
+        "loaders": streams.rows,
+        "calls": calls.rows,
+        "growth": collectives.growth,
     }
-    page = DOCS / "performance.md"
+    tables: dict[str, Callable[[], str]] = {
+        "memory": lambda: figures([*sharding.measure(), *gpu_memory]),
+        "checkpoint-memory": lambda: figures([*checkpoints.measure(), *resume.measure()]),
+        "finetune": lambda: figures(finetune.measure()),
+        "restart": lambda: table(restart.HEADER, restart.measure()),
+        "files": lambda: table(["count", "4 ranks", "8 ranks", "16 ranks", "1,024, projected"], files.measure()),
+    }
+    names = [*timings, *tables]
+    wanted = [word for word in sys.argv[1:] if word != "--write"] or names
+    if unknown := [name for name in wanted if name not in names]:
+        sys.exit(f"There is no table called {unknown[0]!r}. Name any of: {', '.join(names)}.")
     for name in wanted:
-        print(text := sections[name](), end="\n\n", flush=True)
+        rows = timings[name]() if name in timings else []
+        text = ratios(rows) if rows else tables[name]()
+        print(text, end="\n\n", flush=True)
+        for row in rows:
+            if row.target is not None and row.ratios[OURS] > row.target:
+                print(f"Above its target of {row.target}: {row.work}", flush=True)
         if "--write" in sys.argv:
-            before, rest = page.read_text().split(f"<!-- {name} -->\n")
-            page.write_text(f"{before}<!-- {name} -->\n\n{text}\n\n{rest[rest.index('<!-- end -->') :]}")
+            write(name, f"{hardware()}\n\n{text}" if name == "speed" else text)
             if name == "speed":
-                plot(speed)
+                plot(rows)
+
+
+def write(name: str, text: str) -> None:
+    page = DOCS / "performance.md"
+    before, rest = page.read_text().split(f"<!-- {name} -->\n")
+    page.write_text(f"{before}<!-- {name} -->\n\n{text}\n\n{rest[rest.index('<!-- end -->') :]}")
 
 
 if __name__ == "__main__":

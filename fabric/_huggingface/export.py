@@ -23,7 +23,7 @@ from fabric._checkpoint.format.lazy_tensor import size_of
 from fabric._checkpoint.full_state_dict import gather_copies
 from fabric._checkpoint.rank_zero import on_rank_zero
 from fabric._checkpoint.save.gathering import gather_tensor
-from fabric._core.config.optional import check_libraries_of
+from fabric._core.config.optional import too_old_library
 from fabric._core.process import progress_bar
 from fabric._core.process.log import logger
 from fabric._core.tensors import shards
@@ -48,7 +48,8 @@ def save_pretrained(
 ) -> None:
     """See `Fabric.save_pretrained`."""
     check_module("save_pretrained(folder, model)", model)
-    check_libraries_of(model)
+    if advice := too_old_library(model):
+        raise ConfigError(f"{advice}. Until then, fabric.save() can keep the model.")
     if dtype is not None and dtype not in _DTYPES:
         raise ConfigError(f"dtype={dtype!r} is not valid. Give None, or one of {', '.join(map(str, _DTYPES))}.")
     exporter = _Exporter(checkpointer, dtype, _parse_size(max_shard_size))

@@ -19,7 +19,7 @@ from fabric._checkpoint.format.lazy_tensor import is_tensor
 from fabric._checkpoint.load import reading
 from fabric._checkpoint.load.restore import restore_weights
 from fabric._checkpoint.rank_zero import on_rank_zero
-from fabric._core.config.optional import check_libraries_of, is_transformers_model
+from fabric._core.config.optional import is_transformers_model, too_old_library
 from fabric._core.process import progress_bar
 from fabric._core.process.log import logger
 from fabric._core.process.timeline import Activity
@@ -65,7 +65,8 @@ def load_raw(
             checkpointer.load_from(place, obj, strict, weights_only, verify)
             return LoadResult([], [], [])
         module = original(obj)
-        check_libraries_of(module)
+        if advice := too_old_library(module):
+            raise ConfigError(advice)
         checkpointer.wait_for_background()
         with wrap_errors("loaded", place):
             on_rank_zero(comm, lambda: export_folder.mend(place))

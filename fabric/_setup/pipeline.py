@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fabric._core.config.optional import check_libraries_of
+from fabric._core.config.optional import too_old_library
+from fabric._core.process.log import logger
 from fabric._core.tensors.torch_private import BatchNorm, uncompiled
 from fabric._parallel import placement
 from fabric._parallel.grad_sync import GradSync
@@ -46,7 +47,8 @@ def setup_module(
 ) -> SetupResult:
     """Set up a module, which may be compiled. `earlier` are the modules that were set up before."""
     comm, device, module = strategy.comm, strategy.root_device, uncompiled(entry)
-    check_libraries_of(module)
+    if comm.rank == 0 and (advice := too_old_library(module)):  # now, and not only when the training is over
+        logger.info(advice)
     with comm.call("setup"), ExitStack() as stack:
         has_hidden_parts = False
         if earlier:

@@ -4,8 +4,6 @@ import re
 import sys
 from typing import Any
 
-from fabric.errors import ConfigError
-
 OLDEST_VERSIONS = {"transformers": (5, 17), "peft": (0, 20), "diffusers": (0, 37)}
 """The same as in the package's extras."""
 
@@ -26,15 +24,16 @@ def require(package: str, feature: str) -> None:
         raise ModuleNotFoundError(f"{feature} needs {package}. Run: pip install 'torch-fabric[{package}]'")
 
 
-def check_libraries_of(model: Any) -> None:
-    """Raise if a part of the model is of a library that is too old, which might otherwise fail only at the export."""
+def too_old_library(model: Any) -> str | None:
+    """If a part of the model is of a library whose files fabric cannot read and write, the advice for that."""
     for name, oldest in OLDEST_VERSIONS.items():
         version = getattr(sys.modules.get(name), "__version__", None)
         if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
             continue
         if any(kind.__module__.startswith(f"{name}.") for part in model.modules() for kind in type(part).__mro__):
             needed = f"{name}>={oldest[0]}.{oldest[1]}"
-            raise ConfigError(f"The model uses {name} {version}, which is too old. Run: pip install '{needed}'")
+            return f"{name} {version} is too old for load_raw and save_pretrained. Run: pip install '{needed}'"
+    return None
 
 
 def installed_version(distribution: str) -> str | None:

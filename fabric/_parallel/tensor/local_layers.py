@@ -21,7 +21,8 @@ from fabric._core.tensors import torch_private
 from fabric._parallel.sharded.refusals import refuse_second_order
 from fabric._parallel.tensor.group import TensorGroup
 
-_WHOLE, _PART = Replicate(), Shard(-1)
+_WHOLE: Placement = Replicate()
+_PART: Placement = Shard(-1)
 
 
 def can_split(layer: nn.Module, style: Any, size: int) -> bool:
@@ -97,7 +98,8 @@ def _embedding(layer: Any, input: Tensor, layout: _Layout) -> Tensor:
     is_elsewhere = (input >= 0) & (input < layer.num_embeddings) & ((input < start) | (input >= stop))
     rows = (input - start).masked_fill_(is_elsewhere, 0)  # an id that no rank has stays out of range, and raises
     has_padding = layer.padding_idx is not None and start <= layer.padding_idx < stop
-    found = F.embedding(rows, *_local(layer.weight), layer.padding_idx - start if has_padding else None)
+    (weight,) = _local(layer.weight)
+    found = F.embedding(rows, weight, layer.padding_idx - start if has_padding else None)
     return layout.group.sum(found.masked_fill_(is_elsewhere.unsqueeze(-1), 0))
 
 
