@@ -27,7 +27,7 @@ def advice_for(error: BaseException) -> str | None:
             "This mixes sharded parameters with other tensors, as a penalty on the weights or merging an adapter "
             f"does. Do that inside {FULL_PARAMETERS}, where they are plain tensors. A forward there cannot use "
             "activation checkpointing, which would recompute it after the block. For an EMA, you can also clone the "
-            "parameters after set-up, so that the clones are sharded alike."
+            "parameters after set-up, so that the clones are sharded alike. To clip, use fabric.clip_gradients."
         )
     if _UNSUPPORTED.search(str(error)):
         return (
