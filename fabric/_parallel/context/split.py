@@ -21,6 +21,7 @@ from typing_extensions import override
 
 from fabric._core.config.optional import is_transformers_model
 from fabric._core.tensors import shards, torch_private, tree
+from fabric._parallel.arguments import arguments_by_name
 from fabric._parallel.context import transformers_masks
 from fabric._parallel.context.attention import SplitAttention
 from fabric._parallel.context.position_check import NO_ATTENTION, PositionCheck, guesses_at_sequence_dim
@@ -219,7 +220,7 @@ class ContextParallel(TorchFunctionMode):
     def _check_arguments(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not self.is_open:
             return
-        given, kind = transformers_masks.arguments_by_name(module, args, kwargs), type(module).__name__
+        given, kind = arguments_by_name(module, args, kwargs), type(module).__name__
         if given.get("labels") is not None and given.get("shift_labels") is None:
             raise UsageError(
                 f"{kind} was given `labels`, which it would shift within this rank's part of the sequence. Shift them "

@@ -14,19 +14,12 @@ from torch import Tensor, nn
 
 from fabric._comm.communicator import Communicator
 from fabric._core.config.optional import is_transformers_model
+from fabric._parallel.arguments import arguments_by_name
 from fabric._parallel.context.attention import in_place_of_a_mask
 from fabric.errors import UsageError
 
 _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _WINDOWED_LAYERS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
-
-
-def arguments_by_name(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call of the module, with names for the positional ones."""
-    if not args:
-        return kwargs
-    _, *names = inspect.signature(type(module).forward).parameters
-    return dict(zip(names, args, strict=False)) | kwargs
 
 
 @torch.compiler.disable

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fabric._core.config.optional import is_instance, is_transformers_model
 from fabric._core.tensors import torch_private
-from fabric._parallel.context.transformers_masks import arguments_by_name
+from fabric._parallel.arguments import arguments_by_name
 from fabric.errors import UsageError
 
 
