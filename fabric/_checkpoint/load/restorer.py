@@ -19,7 +19,7 @@ class Restorer(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """Read the saved values into CPU memory, and raise if they do not fit. Changes nothing."""
+        """Read the saved values into CPU memory, and raise if they do not fit. Reads and changes no live value."""
 
     @abstractmethod
     def apply(self) -> None:

@@ -27,7 +27,7 @@ def _prepare_step_inside_backward(stepper: Stepper) -> None:
         raise UsageError(
             f"{type(stepper.record.optimizer).__name__}.step() was called inside a backward pass, but {factor} can "
             "be taken out only once the pass has ended. Step after fabric.backward(), or use 'bf16-mixed' and "
-            "divide the loss yourstepper."
+            "divide the loss yourself."
         )
     for state in stepper.record.states:
         state.record_set_by_hand()
