@@ -8,7 +8,6 @@ import signal
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import NoReturn
 from fabric._core.config.settings import Config
 from fabric._estimate import failure, like_cuda, one_rank
 from fabric._estimate.files import landlock, outputs, weights
-from fabric._estimate.files.overlay import DEVICES, Overlay, download_caches
+from fabric._estimate.files.overlay import DEVICES, Overlay, caches_made, download_caches
 from fabric._estimate.result import Estimate
 from fabric._estimate.tensors import reading
 from fabric._estimate.tensors.ledger import Ledger
@@ -34,7 +33,7 @@ def estimate(config: Config, target: Sequence[str]) -> Estimate:
     """`target` is a script, or -m and a module, and then its arguments. This process is left as it is."""
     forking = multiprocessing.get_context("fork")  # so that torch is imported once for all strategies
     reader, writer = forking.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="fabric-") as folder, reader, writer:
+    with tempfile.TemporaryDirectory(prefix="fabric-") as folder, caches_made(), reader, writer:
         scratch = Path(folder).resolve()
         process = forking.Process(target=_in_child, args=(config, list(target), scratch, writer))
         process.start()
@@ -79,9 +78,6 @@ def _keep_output_in(path: Path) -> None:
 
 def _pretend(config: Config, scratch: Path, ledger: Ledger) -> DryRunMode:
     os.environ["FABRIC_ESTIMATE"] = "1"
-    for cache in download_caches():
-        with suppress(OSError):
-            os.makedirs(cache, exist_ok=True)
     landlock.allow_writes_only_in([str(scratch), DEVICES, *download_caches()])
     overlay = Overlay(scratch)
     overlay.install()

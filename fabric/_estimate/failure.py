@@ -15,7 +15,8 @@ _MADE_UP = (
 
 def explain(error: BaseException, script: str) -> str:
     """Name the innermost line of the user's own code, and the error."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    # Generated code has no file, and neither has Cython's, such as pyarrow's.
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if os.path.isfile(frame.filename)]
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     libraries.append(os.path.dirname(fabric.__file__) + os.sep)
     own = [frame for frame in frames if frame.filename == script or not frame.filename.startswith(tuple(libraries))]

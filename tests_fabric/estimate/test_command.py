@@ -136,6 +136,32 @@ def test_from_pretrained_reads_no_weights_and_save_pretrained_writes_none(tmp_pa
     assert snapshot(tmp_path) == before
 
 
+MAPPING = """\
+import os, datasets, pyarrow
+assert datasets.load_from_disk("data").map(lambda row: {"y": 2 * row["x"]})[2]["y"] == 4
+open("results.txt", "w").close()
+open(os.environ["TORCH_HOME"] + "/hub/download", "w").close()
+pyarrow.OSFile("missing")
+"""
+
+
+def test_only_downloads_stay_where_the_caches_share_a_folder_with_the_run(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"x": [0, 1, 2]}).save_to_disk(tmp_path / "data")
+    (tmp_path / "train.py").write_text(MAPPING)
+    (tmp_path / "results.txt").write_text("real")
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "link"))
+    before = snapshot(tmp_path)
+    done = command("estimate", "train.py", cwd=tmp_path, timeout=300)
+    assert 'train.py:5: pyarrow.OSFile("missing")' in done.stderr
+    (tmp_path / "disk" / "hub" / "download").unlink()
+    (tmp_path / "disk" / "hub").rmdir()
+    assert snapshot(tmp_path) == before
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("example", ["digits.py", "long_context.py"])
 def test_the_examples_are_followed(example, tmp_path):

@@ -35,6 +35,8 @@ def install(scratch: Path) -> None:
         replace(importlib.import_module("safetensors.torch"), "save_file", lambda _, filename, **__: _touch(filename))
     if is_installed("tokenizers"):
         replace(importlib.import_module("tokenizers").Tokenizer, "save", lambda _, path, **__: _touch(path))
+    if is_installed("pyarrow"):
+        around(importlib.import_module("pyarrow"), "memory_map", _map_arrow_file)
 
 
 def _silence_loggers(scratch: Path) -> None:
@@ -72,6 +74,12 @@ def _has_values(value: Any) -> bool:
 def _touch(path: Any) -> None:
     with open(path, "wb"):
         pass
+
+
+def _map_arrow_file(memory_map: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Dataset.map` writes beside a data set's own files, and so to the scratch folder, but reads in native code."""
+    with open(path, "rb") as file:
+        return memory_map(file.name, *args, **kwargs)
 
 
 def _open_url(open_file: Any, system: Any, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,8 @@ import pathlib
 import shutil
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,33 @@ _lstat, _mkdir = os.lstat, os.mkdir
 
 
 def download_caches() -> list[str]:
-    """Where libraries keep the configurations, tokenizers and data that a script fetches."""
+    """Where libraries keep the configurations, tokenizers and data that a script fetches.
+
+    `HF_HOME` and `TORCH_HOME` themselves are no caches, since they may be a folder that also holds the user's runs.
+    """
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    folders = [os.environ.get("HF_HOME", f"{cache}/huggingface"), os.environ.get("TORCH_HOME", f"{cache}/torch")]
-    folders += [os.environ[name] for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE") if os.environ.get(name)]
-    return [os.path.realpath(os.path.expanduser(folder)) for folder in folders]
+    hugging_face = os.environ.get("HF_HOME", f"{cache}/huggingface")
+    folders = [os.path.join(os.environ.get("TORCH_HOME", f"{cache}/torch"), "hub")]
+    for name in ("hub", "datasets", "modules", "xet"):
+        folders.append(os.environ.get(f"HF_{name.upper()}_CACHE") or os.path.join(hugging_face, name))
+    # On a cluster, ~/.cache is often a link. A library may use either name.
+    return [name(os.path.expanduser(folder)) for folder in folders for name in (os.path.realpath, os.path.abspath)]
+
+
+@contextmanager
+def caches_made() -> Iterator[None]:
+    """Landlock can allow only a folder that exists. Those that are made for it, and stay empty, are removed again."""
+    folders = {folder for cache in map(Path, download_caches()) for folder in (cache, *cache.parents)}
+    missing = sorted(folder for folder in folders if not _exists(folder))
+    for folder in missing:
+        with suppress(OSError):
+            folder.mkdir()
+    try:
+        yield
+    finally:
+        for folder in reversed(missing):
+            with suppress(OSError):
+                folder.rmdir()
 
 
 class Overlay:
