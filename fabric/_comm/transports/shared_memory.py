@@ -112,7 +112,7 @@ class SharedMemory(Channel):
         self.subgroups: dict[ProcessGroup, SharedMemory | None] = {}
         """The mapped files of the process groups that this rank has used. All its Fabrics share them."""
         has_own_cores = size * torch.get_num_threads() <= usable_cores()
-        self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
+        self.spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
 
         self._libc = ctypes.CDLL(None)
         base = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
@@ -185,7 +185,7 @@ class SharedMemory(Channel):
 
     def _wait(self, semaphore: ctypes.c_void_p, peer: int) -> None:
         since = time.monotonic()
-        while time.monotonic() - since < self._spin_seconds:
+        while time.monotonic() - since < self.spin_seconds:
             if self._libc.sem_trywait(semaphore) == 0:
                 return
         while self._libc.sem_timedwait(semaphore, _timespec(time.time_ns() + _SLEEP_NANOSECONDS)) != 0:

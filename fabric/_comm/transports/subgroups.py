@@ -34,7 +34,10 @@ def transport_for(group: Any, job: Transport, timeout: float) -> Transport:
         with transport.watchdog.call(_FIRST_CALL):
             job.memory.subgroups[group] = connect(transport)
     memory = job.memory.subgroups[group]
-    return transport if memory is None else SharedMemoryTransport(memory, transport)
+    if memory is None:
+        return transport
+    memory.spin_seconds = job.memory.spin_seconds  # the job's other ranks need cores too
+    return SharedMemoryTransport(memory, transport)
 
 
 def _refuse_other_arguments(group: Any) -> None:
