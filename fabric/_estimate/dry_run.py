@@ -88,7 +88,7 @@ def _pretend(config: Config, scratch: Path, ledger: Ledger) -> DryRunMode:
     allocator = Allocator(ledger)
     allocator.follow_storage_methods()
     reading.show_stand_ins(on_read=overlay.close_caches)
-    mode = DryRunMode(allocator)
+    mode = DryRunMode(allocator, on_read=overlay.close_caches)
     os.register_at_fork(after_in_child=partial(setattr, mode, "is_in_worker", True))
     return mode
 

@@ -137,10 +137,12 @@ def test_from_pretrained_reads_no_weights_and_save_pretrained_writes_none(tmp_pa
 
 
 MAPPING = """\
-import os, datasets, pyarrow
+import os, datasets, pyarrow, torch
 assert datasets.load_from_disk("data").map(lambda row: {"y": 2 * row["x"]})[2]["y"] == 4
 open("results.txt", "w").close()
 open(os.environ["TORCH_HOME"] + "/hub/download", "w").close()
+score = torch.randn(10_000).sum().item()
+open(os.environ["TORCH_HOME"] + "/hub/score", "w").close()
 pyarrow.OSFile("missing")
 """
 
@@ -156,7 +158,7 @@ def test_only_downloads_stay_where_the_caches_share_a_folder_with_the_run(tmp_pa
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "link"))
     before = snapshot(tmp_path)
     done = command("estimate", "train.py", cwd=tmp_path, timeout=300)
-    assert 'train.py:5: pyarrow.OSFile("missing")' in done.stderr
+    assert 'train.py:7: pyarrow.OSFile("missing")' in done.stderr
     (tmp_path / "disk" / "hub" / "download").unlink()
     (tmp_path / "disk" / "hub").rmdir()
     assert snapshot(tmp_path) == before

@@ -5,6 +5,7 @@ rates are real, and a program can branch on them. Weights are too large, and wha
 has none.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -41,8 +42,10 @@ _RESIZES = (aten.resize_, aten.resize_as_)
 class DryRunMode(TorchDispatchMode):
     """Runs every operator on plain tensors. A subclass, such as DTensor, first turns its operators into those."""
 
-    def __init__(self, allocator: Allocator) -> None:
+    def __init__(self, allocator: Allocator, on_read: Callable[[], None]) -> None:
+        """`on_read` is called whenever a made-up float leaves torch as a number."""
         super().__init__()
+        self._on_read = on_read
         self._allocator, self._ledger = allocator, allocator.ledger
         self.is_in_worker = False
         """Whether this is a loader's worker, which computes its batches as usual."""
@@ -91,6 +94,8 @@ class DryRunMode(TorchDispatchMode):
         if device is None or device.type == "meta":
             return operator(*args, **kwargs)
         if packet is torch_private.item:
+            if _is_float(args[0]) and stand_in_of(args[0]) is not None:
+                self._on_read()
             return operator(made_up.filled(args[0]))
         if packet is torch_private.unscale_and_check:  # an overflow would skip the step
             return None
