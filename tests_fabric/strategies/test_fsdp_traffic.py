@@ -77,7 +77,10 @@ def test_a_forward_does_not_leave_the_whole_model_resident(fabric):
 
     with fabric.init_module(empty_init=True):
         model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(96)))
-    model, before = fabric.setup(model), resident()
+    model = fabric.setup(model)
+    for parameter in model.parameters():
+        parameter.to_local()  # a shard has no values, and so no pages, until its first use
+    before = resident()
     output = model(torch.ones(2, 1024))
     assert output.requires_grad and resident() - before < 0.5 * 96 * 2**22
 
