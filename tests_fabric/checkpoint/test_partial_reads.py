@@ -117,7 +117,7 @@ def _load_experts(fabric, root):
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM
 
-    line, square = init_device_mesh("cpu", (4,)), init_device_mesh("cpu", (2, 2))
+    line, square = init_device_mesh(fabric.device.type, (4,)), init_device_mesh(fabric.device.type, (2, 2))
     for name, config in _expert_configs().items():
         expected = AutoModelForCausalLM.from_pretrained(root / name).state_dict()
         published = load_file(root / name / "model.safetensors")

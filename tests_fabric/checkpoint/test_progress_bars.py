@@ -37,7 +37,7 @@ def percents(text):
 def _bars(fabric, folder):
     model = tiny_lm()
     model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
-    fabric.backward(lm_loss(model, *token_batches(1)[0]))
+    fabric.backward(lm_loss(model, *fabric.to_device(token_batches(1)[0])))
     optimizer.step()
     fabric.save(folder / "saved", state := {"model": model, "optimizer": optimizer})
 

@@ -296,7 +296,8 @@ def _multimodal_loss(model, rank, has_images, device):
     return model(input_ids=tokens.to(device), labels=tokens.to(device), **options).loss
 
 
-def _mixed_inputs(fabric, original, selections):
+def _mixed_inputs(fabric, build, selections):
+    original = build()  # here, since transformers returns hidden states only where a model's constructor has run
     ranks, rank = range(fabric.data_world_size), fabric.data_rank
     steps = [[{0}], [{1}, set()], [set()], [set(ranks)], [set(ranks), {1}]]  # by micro-batch, the ranks with images
     for trained in selections:
@@ -334,7 +335,8 @@ def _mixed_inputs(fabric, original, selections):
 )
 def test_only_some_ranks_have_images(mesh, options):
     selections = [[""], ["projector", "language_model.layers.1"], ["vision_tower.", "language_model.layers.0"]]
-    mesh_job(mesh, **options).run(_mixed_inputs, llava(), selections)
+    pytest.importorskip("transformers")
+    mesh_job(mesh, **options).run(_mixed_inputs, llava, selections)
 
 
 class Captioner(nn.Module):
@@ -354,7 +356,10 @@ class Output(NamedTuple):
     loss: torch.Tensor
 
 
-def test_only_some_ranks_have_images_for_a_hand_written_model():
+def captioner():
     with seeded(0):
-        model = Captioner()
-    mesh_job("shard=3").run(_mixed_inputs, model, [[""], ["image_encoder", "layers.1"]])
+        return Captioner()
+
+
+def test_only_some_ranks_have_images_for_a_hand_written_model():
+    mesh_job("shard=3").run(_mixed_inputs, captioner, [[""], ["image_encoder", "layers.1"]])
