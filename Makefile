@@ -11,6 +11,12 @@ INSTALL := pip install --quiet --quiet
 
 # These suites run again on simulated GPUs, and on the oldest and newest Python and torch. New files in them join in.
 CORE := $(addprefix tests_fabric/,core step strategies data checkpoint comm/test_collectives_contract.py)
+# These files of theirs test storage and the order of samples. Only `make test-matrix` repeats them everywhere.
+ANY_VERSION := $(addprefix checkpoint/test_,growth secrets stores two_jobs urls) \
+	$(addprefix data/test_,batch_sharder epochs numbering side_passes)
+ANY_DEVICE := $(ANY_VERSION) $(addprefix checkpoint/test_,commands files limits metadata progress_bars safety) \
+	$(addprefix data/test_,ctrl_c dataset_check)
+core_without = $(CORE) $(patsubst %,--ignore tests_fabric/%.py,$(1))
 # The development environment has every optional package, so there a test that cannot import one fails.
 PYTEST := -m pytest --require-packages
 TWO_WORKERS := -n 2 --dist worksteal
@@ -22,7 +28,7 @@ export AWS_EC2_METADATA_DISABLED := true
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-gpu-sim test-oldest test-newest test-cluster test-compat test-xla test-horovod
-.PHONY: test-one-gpu lint docs bench environments
+.PHONY: test-matrix test-one-gpu lint docs bench environments
 .SILENT: $(VENV)/.base $(VENV)/.demo $(VENV)/.dev
 
 demo: $(VENV)/.demo
@@ -38,7 +44,8 @@ test-slow: $(VENV)/.dev
 # Needs g++. See tests_fabric/gpusim/README.md.
 test-gpu-sim: $(VENV)/.dev
 	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 -m 'cuda or simulated'
-	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 --on-gpus -m 'not (cuda or simulated or slow)' $(CORE)
+	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 --on-gpus -m 'not (cuda or simulated or slow)' \
+		$(call core_without,$(ANY_DEVICE))
 	$(GPUSIM) --devices 8 $(PYTEST) --timeout 300 --on-gpus tests_fabric/strategies/test_mesh.py \
 		tests_fabric/experts/test_costs.py -k eight_ranks
 	$(GPUSIM) --device-type npu $(PYTEST) --timeout 300 -m 'npu or simulated'
@@ -50,7 +57,11 @@ test-one-gpu:
 
 # These need micromamba: conda-forge has a small CPU build of torch for each Python.
 test-oldest test-newest: test-%: $(ENVS)/%/.ready
-	$(ENVS)/$*/bin/python -m pytest $(TWO_WORKERS) --timeout 300 $(CORE)
+	$(ENVS)/$*/bin/python -m pytest $(TWO_WORKERS) --timeout 300 $(call core_without,$(ANY_VERSION))
+
+# For a release.
+test-matrix:
+	$(MAKE) test-gpu-sim test-oldest test-newest ANY_VERSION= ANY_DEVICE=
 
 # Needs root, and the Debian packages that .ci/run installs. A file stays with one worker, so there is only one SLURM.
 test-cluster: $(VENV)/.dev
