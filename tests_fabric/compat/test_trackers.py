@@ -246,7 +246,7 @@ def test_mlflow_continues_a_chosen_run_and_says_what_it_cannot_hold(tmp_path):
     by_key = MLFlowLogger(save_dir="~/runs", run_key="it's mine")
     by_id = MLFlowLogger(tracking_uri=(tmp_path / "home/runs").as_uri(), run_id=first.run_id)
     for step, logger in enumerate((by_key, by_id), start=2):
-        logger.log_metrics({"p-top1": 1}, step=step)
+        logger.log_metrics({"p-top@1": 1}, step=step)
         assert mlflow_runs("home/runs")[first.run_id]["status"] == "RUNNING"
         assert logger.experiment_id == first.experiment_id
         logger.finalize()

@@ -412,12 +412,19 @@ def check_dtensor(rank, mesh):
     assert list(map(id, torch_private.inner_tensors(tensor))) == [id(shard)]
     assert torch_private.dtensor_shard_bounds(tensor) == ((2 * rank, 0), tuple(shard.shape))
     assert_same(torch_private.dtensor_like(tensor, -shard.double()).full_tensor(), -full.double())
-    uses = []
-    tensor.__class__ = torch_private.dtensor_subclass_that_announces_use(type(tensor), uses.append)
+    uses, dtensor = [], type(tensor)
+
+    def announce(used):
+        uses.append(used)
+        used.__class__ = dtensor  # as set-up's does, since torch 2.9 makes no view of a subclass
+
+    subclass = torch_private.dtensor_subclass_that_announces_use(dtensor, announce)
     for use in (tensor.detach, tensor.to_local, tensor.full_tensor, lambda: tensor + 1, lambda: tensor + 1):
+        tensor.__class__ = subclass
         use()
         assert uses and uses[0] is tensor
         uses.clear()
+    tensor.__class__ = subclass
     assert torch_private.dtensor_shard_unannounced(tensor) is shard and not uses
 
 
