@@ -23,6 +23,7 @@ from torch import Tensor, UntypedStorage, nn
 from typing_extensions import override
 
 from fabric._core.tensors import torch_private
+from fabric._core.tensors.operator_arguments import tensors_in, with_device
 from fabric._core.tensors.torch_private import tree_flatten, tree_map_only
 from fabric._setup import replay
 from fabric._setup.replay import DirectRead, Fill, Operand, Step
@@ -33,7 +34,6 @@ aten = torch.ops.aten
 _ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.normal_.default, aten.uniform_.default, aten.zero_.default, aten.fill_.Scalar}
 _CPU, _META = torch.device("cpu"), torch.device("meta")
-_NESTED = (list, tuple, dict)
 _MOST_REPLAYS = 16
 """A tensor that is read more often than this is in use, as a model that is never set up is, and gets memory."""
 _REFUSED_BY_TORCH = ("incompatible tensor type", "python object of type DeferredTensor")
@@ -67,7 +67,7 @@ class _DeferNewTensors(torch_private.TorchDispatchMode):
         kwargs = kwargs or {}
         if DeferredTensor in types:
             return _dispatch(func, args, kwargs, in_block=True)
-        is_factory = "device" in kwargs and (func.overloadpacket in _ALLOCATING or not _tensors_in(args))
+        is_factory = "device" in kwargs and (func.overloadpacket in _ALLOCATING or not tensors_in(args))
         if is_factory and not types and (deferred := _defer_results(func, args, kwargs, in_block=True)) is not None:
             return deferred
         return func(*args, **kwargs)
@@ -223,10 +223,10 @@ def _dispatch(operator: Any, args: Any, kwargs: dict[str, Any], in_block: bool) 
         args = (DeferredTensor(args[0].meta_tensor, Record(args[0].device)), *args[1:])  # its values are not needed
     written = torch_private.written_arguments(operator, args, kwargs)
     if operator.namespace == "c10d":  # a collective writes without saying so
-        written = _tensors_in(args)
+        written = tensors_in(args)
     elif not written and (results := _defer_results(operator, args, kwargs, in_block)) is not None:
         return results
-    elif len(written) == 1 and written[0] is args[0] and _is_worth_recording(operator, *_tensors_in((args, kwargs))):
+    elif len(written) == 1 and written[0] is args[0] and _is_worth_recording(operator, *tensors_in((args, kwargs))):
         return _record_write(operator, args, kwargs)
     return _run_now(operator, args, kwargs, written)
 
@@ -254,7 +254,7 @@ def _reshape_in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tenso
 
 def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any], in_block: bool) -> Any:
     """The results of an operator that writes to no argument, as deferred tensors. None if it is to run now."""
-    inputs, allocates = _tensors_in((args, kwargs)), operator.overloadpacket in _ALLOCATING
+    inputs, allocates = tensors_in((args, kwargs)), operator.overloadpacket in _ALLOCATING
     deferred = [tensor for tensor in inputs if isinstance(tensor, DeferredTensor)]
     has_plain_input = any(tensor.dim() for tensor in inputs if not isinstance(tensor, DeferredTensor))
     if operator.namespace != "aten" or (has_plain_input and not allocates):
@@ -263,7 +263,7 @@ def _defer_results(operator: Any, args: Any, kwargs: dict[str, Any], in_block: b
         meta_args, meta_kwargs = args, kwargs
         if deferred:
             meta_args, meta_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.meta_tensor, (args, kwargs))
-        results = operator(*meta_args, **_on_device(meta_kwargs, _META))
+        results = operator(*meta_args, **with_device(meta_kwargs, _META))
     except (RuntimeError, NotImplementedError):  # the shape depends on the values, or the arguments are wrong
         return None
     metas = [results] if isinstance(results, Tensor) else tree_flatten(results)[0]
@@ -321,7 +321,7 @@ def _copy_step(target: DeferredTensor, source: Any) -> Step | None:
 
 def _step(operator: Any, args: Any, kwargs: dict[str, Any], results: Any = ()) -> Step:
     seed = _draw_seed(operator, kwargs)
-    args, kwargs = tree_map_only(Tensor, _snapshot, (args, _on_device(kwargs, _CPU)))
+    args, kwargs = tree_map_only(Tensor, _snapshot, (args, with_device(kwargs, _CPU)))
     if "generator" in kwargs:
         kwargs["generator"] = None
     return Step(operator, args, kwargs, seed, results)
@@ -355,21 +355,6 @@ def _run_now(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Ten
         raise _cannot_follow(f"is resized by {operator.overloadpacket.__name__}()")
     wrappers = {plain: tensor for tensor, plain in targets.items()}
     return tree_map_only(Tensor, lambda result: wrappers.get(result, result), results)
-
-
-def _on_device(kwargs: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    return kwargs | {name: value for name, value in (("device", device), ("pin_memory", False)) if name in kwargs}
-
-
-def _tensors_in(arguments: Any) -> list[Tensor]:
-    """The tensors among an operator's arguments."""
-    found = []
-    for argument in arguments.values() if isinstance(arguments, dict) else arguments:
-        if isinstance(argument, Tensor):
-            found.append(argument)
-        elif isinstance(argument, _NESTED):
-            found += _tensors_in(argument)
-    return found
 
 
 def _is_recording(tensor: Any) -> bool:

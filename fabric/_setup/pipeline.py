@@ -80,9 +80,8 @@ def setup_module(
             placement.check_same_tensors(placement.named_tensors(module), comm, _SAME_PARAMETERS)
         if move and strategy.shards_model:
             placement.move(module, device)
-        if (
-            may_have_changed and fill is None and placement.has_empty_tensors(module)
-        ):  # `parallelize_fn` has added an empty parameter
+        # `parallelize_fn` may have added an empty parameter.
+        if may_have_changed and fill is None and placement.has_empty_tensors(module):
             fill = _sharded_stages().take_initial_values(strategy, module, stack)
         needs_init = fill is not None and fill(module)
         if strategy.mesh.batch_comm.size > 1:

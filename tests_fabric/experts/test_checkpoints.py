@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests_fabric.experts.models import deepseek, expert_job, gpt_oss, mixtral, qwen, with_lora
-from tests_fabric.helpers.gpt import batches, train
-from tests_fabric.helpers.harness import JOBS, assert_close, assert_same, weights
+from tests_fabric.helpers.gpt import second_step
+from tests_fabric.helpers.harness import JOBS, assert_close, assert_same
 from tests_fabric.helpers.hugging_face import Auto, logits, peft, transformers
 
 
@@ -16,16 +16,7 @@ class OwnAdamW(torch.optim.AdamW):
 
 def _second_step(fabric, path, saves):
     model = mixtral(2, intermediate_size=32)
-    model, optimizer = fabric.setup(model, OwnAdamW(model.parameters(), eps=1e-3))
-    state, (first, second) = {"model": model, "optimizer": optimizer}, batches()
-    if saves:
-        train(fabric, model, optimizer, [first])
-        fabric.save(path, state)
-    else:
-        fabric.load(path, state)
-    train(fabric, model, optimizer, [second])
-    assert fabric.diverged_parameters(model) == []
-    return weights(model)
+    return second_step(fabric, model, OwnAdamW(model.parameters(), eps=1e-3), path, saves)
 
 
 def test_a_checkpoint_resumes_on_other_meshes(tmp_path):

@@ -125,6 +125,20 @@ def train(fabric, model, optimizer, data, forward=logits_of):
     return torch.stack(norms).cpu()
 
 
+def second_step(fabric, model, optimizer, path, saves):
+    """The weights after a second step. The first is either taken and saved, or loaded."""
+    model, optimizer = fabric.setup(model, optimizer)
+    state, (first, second) = {"model": model, "optimizer": optimizer}, batches()
+    if saves:
+        train(fabric, model, optimizer, [first])
+        fabric.save(path, state)
+    else:
+        fabric.load(path, state)
+    train(fabric, model, optimizer, [second])
+    assert fabric.diverged_parameters(model) == []
+    return weights(model)
+
+
 def sgd(model):
     return torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.5)
 

@@ -9,8 +9,16 @@ from fabric import Fabric
 from fabric._core.config.settings import Config
 from fabric.errors import ConfigError
 from fabric.strategies import MeshStrategy
-from tests_fabric.helpers.gpt import GPTBlock, batches, gpt, llama, mesh_job, train, trained, trained_plainly
-from tests_fabric.helpers.harness import JOBS, assert_close, assert_same, on_ranks, weights
+from tests_fabric.helpers.gpt import (
+    GPTBlock,
+    gpt,
+    llama,
+    mesh_job,
+    second_step,
+    trained,
+    trained_plainly,
+)
+from tests_fabric.helpers.harness import JOBS, assert_close, assert_same, on_ranks
 
 AXES = ["replicate=2", "shard=3", "tensor=2", "tensor=3", "context=2", "context=3"]
 PAIRS = ["replicate=2,shard=2", "replicate=2,tensor=2", "replicate=2,context=2"]
@@ -87,16 +95,7 @@ def _half_and_half(fabric, path, dropout, saves):
     """Two steps, with a save or a load between them."""
     torch.manual_seed(fabric.global_rank)
     model = gpt(dropout=dropout)
-    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), eps=1e-3, fused=True))
-    state, (first, second) = {"model": model, "optimizer": optimizer}, batches()
-    if saves:
-        train(fabric, model, optimizer, [first])
-        fabric.save(path, state)
-    else:
-        fabric.load(path, state)
-    train(fabric, model, optimizer, [second])
-    assert fabric.diverged_parameters(model) == []
-    return weights(model)
+    return second_step(fabric, model, torch.optim.AdamW(model.parameters(), eps=1e-3, fused=True), path, saves)
 
 
 def test_a_checkpoint_resumes_on_other_meshes_and_strategies(tmp_path):

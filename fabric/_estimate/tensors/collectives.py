@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fabric._core.tensors.operator_arguments import tensors_in
 from fabric._estimate import torch_private
-from fabric._estimate.tensors.arguments import by_name, tensors_in
+from fabric._estimate.tensors.arguments import by_name
 
 # By the start of an operator's name: how many times a rank sends its input's size, in a group of n.
 _TIMES_SENT: dict[str, Callable[[int], float]] = {

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fabric._core.tensors.operator_arguments import tensors_in, with_device
 from fabric._estimate import torch_private
-from fabric._estimate.tensors.arguments import by_name, map_tensors, tensors_in, with_device
+from fabric._estimate.tensors.arguments import by_name, map_tensors
 from fabric._estimate.tensors.storages import HOST, on_host, stand_in_of
 
 aten = torch.ops.aten

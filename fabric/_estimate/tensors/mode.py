@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from fabric._core.tensors.operator_arguments import tensors_in, with_device
 from fabric._core.tensors.torch_private import TorchDispatchMode, written_arguments
 from fabric._estimate import torch_private
 from fabric._estimate.result import Part
 from fabric._estimate.tensors import collectives, made_up
-from fabric._estimate.tensors.arguments import is_plain, map_tensors, tensors_in, with_device
+from fabric._estimate.tensors.arguments import is_plain, map_tensors
 from fabric._estimate.tensors.shapes import Shapes, shapes_of
 from fabric._estimate.tensors.storages import (
     GPU,

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fabric._core.tensors.operator_arguments import tensors_in, with_device
 from fabric._estimate import torch_private
-from fabric._estimate.tensors.arguments import map_tensors, tensors_in, with_device
+from fabric._estimate.tensors.arguments import map_tensors
 
 _META = torch.device("meta")
 
