@@ -17,6 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -160,6 +161,8 @@ def test_hooks_of_a_parameter_and_an_optimizer():
     optimizer.register_step_pre_hook(print)
     optimizer.register_step_post_hook(repr)
     assert [list(hooks.values()) for hooks in torch_private.step_hooks(optimizer)] == [[print], [repr]]
+    with register_optimizer_step_pre_hook(print), register_optimizer_step_post_hook(repr):
+        assert {print, repr} <= set(torch_private.global_step_hooks())
 
 
 @pytest.mark.cpu_only("it builds its own mesh, on the CPU")

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fabric._comm.group_collectives import GroupCollectives
@@ -94,6 +95,17 @@ def test_optimizers_step_local_shards_and_keep_dtensors_as_their_state(fabric):
                 assert isinstance(value, DTensor) == (value.dim() > 0)
                 whole = value.full_tensor() if value.dim() > 0 else value
                 assert_close(whole.cpu(), reference.state[theirs][key], 1e-5)
+
+
+@on_ranks(["fsdp2"])
+def test_a_global_step_hook_sees_the_parameters_themselves(fabric):
+    model = fabric.setup(Uneven())
+    optimizer, seen = fabric.setup_optimizers(optim.SGD(model.parameters(), lr=0.1)), []
+    fabric.backward(model(fabric.to_device(torch.ones(3, 4)), 1))
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda stepped, *_: seen.append(list(map(id, stepped.param_groups[0]["params"])))):
+            optimizer.step()
+    assert seen == [list(map(id, model.parameters()))] * 2
 
 
 def _split_layers(fabric):

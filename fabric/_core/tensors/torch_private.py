@@ -411,6 +411,12 @@ def step_hooks(optimizer: Any) -> tuple[dict[int, Any], dict[int, Any]]:
     return vars(optimizer).get("_optimizer_step_pre_hooks", {}), vars(optimizer).get("_optimizer_step_post_hooks", {})
 
 
+def global_step_hooks() -> list[Callable[..., Any]]:
+    """The hooks that run before or after the step of every optimizer."""
+    module = sys.modules["torch.optim.optimizer"]
+    return [*module._global_optimizer_pre_hooks.values(), *module._global_optimizer_post_hooks.values()]
+
+
 # DistributedDataParallel
 
 

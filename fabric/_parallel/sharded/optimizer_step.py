@@ -10,11 +10,12 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from fabric._core.tensors import shards
+from fabric._core.tensors import shards, torch_private
 from fabric._parallel.optimizers.step import OptimizerStep, optimizers_in, parameters_of
 from fabric._parallel.sharded import local_shards
 from fabric._parallel.sharded.full_parameters import STAND_INS
 from fabric._parallel.sharded.state_dicts import refuse_pickling_shards
+from fabric._parallel.unwrap import is_defined_in
 from fabric._quantization import optimizer_state
 from fabric.errors import ConfigError, FabricError, UsageError
 
@@ -89,9 +90,14 @@ class DTensorStep(OptimizerStep):
 
     @override
     def with_local_tensors(self) -> AbstractContextManager[Any]:
-        if self._is_element_wise and not torch.compiler.is_compiling():
+        if self._is_element_wise and not torch.compiler.is_compiling() and not _has_global_hooks():
             return local_shards.on_local_shards(self.optimizer)
         return nullcontext()
+
+
+def _has_global_hooks() -> bool:
+    """Such a hook runs inside the step, and would take a rank's shards for the whole parameters."""
+    return not all(is_defined_in(hook, ("fabric.",)) for hook in torch_private.global_step_hooks())
 
 
 def _is_from_dtensor(error: Exception) -> bool:
