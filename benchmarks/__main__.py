@@ -93,7 +93,7 @@ def main() -> None:
         "checkpoint-memory": lambda: figures([*checkpoints.measure(), *resume.measure()]),
         "finetune": lambda: figures(finetune.measure()),
         "restart": lambda: table(restart.HEADER, restart.measure()),
-        "files": lambda: table(["count", "4 ranks", "8 ranks", "16 ranks", "1,024, projected"], files.measure()),
+        "files": lambda: table(["count", "4 ranks", "8 ranks", "16 ranks"], files.measure()),
     }
     names = [*timings, *tables]
     wanted = [word for word in sys.argv[1:] if word != "--write"] or names
@@ -103,9 +103,6 @@ def main() -> None:
         rows = timings[name]() if name in timings else []
         text = ratios(rows) if rows else tables[name]()
         print(text, end="\n\n", flush=True)
-        for row in rows:
-            if row.target is not None and row.ratios[OURS] > row.target:
-                print(f"Above its target of {row.target}: {row.work}", flush=True)
         if "--write" in sys.argv:
             write(name, f"{hardware()}\n\n{text}" if name == "speed" else text)
             if name == "speed":

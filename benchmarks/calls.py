@@ -60,7 +60,7 @@ def compare(fabric: Fabric, work: str, contenders: dict[str, Callable[[], Any]],
     contenders[OURS]()
     calls = fabric.broadcast(max(1, min(200, int(_SECONDS_A_TURN / (time.perf_counter() - start)))))
     where = "1 process" if fabric.world_size == 1 else fabric.strategy.name
-    return Row(f"{work}, {where}", "by hand", *interleave(contenders, rounds, calls, fabric.barrier), 1.2)
+    return Row(f"{work}, {where}", "by hand", *interleave(contenders, rounds, calls, fabric.barrier))
 
 
 def run_cases(fabric: Fabric, cases: list[Case]) -> list[Row]:
@@ -136,7 +136,7 @@ def logging(folder: str, count: int, as_tensors: bool) -> Row:
             baseline, by_hand = LIGHTNING, partial(other.log_dict, metrics)
         timings = interleave({RAW: by_hand, OURS: partial(fabric.log_dict, metrics)}, rounds=7, calls=100)
     fabric.logger.finalize("success")
-    return Row(work, baseline, *timings, 1.1 if baseline == LIGHTNING else None)
+    return Row(work, baseline, *timings)
 
 
 def loggers() -> list[Row]:

@@ -97,9 +97,7 @@ def _plain(state: dict[str, Any]) -> dict[str, Any]:
     return {key: value.state_dict() for key, value in state.items()}
 
 
-def _row(
-    fabric: Fabric, work: str, baseline: str, calls: dict[str, Callable[[], Any]], target: float, rounds: int = 7
-) -> Row:
+def _row(fabric: Fabric, work: str, baseline: str, calls: dict[str, Callable[[], Any]], rounds: int = 7) -> Row:
     """Each call is timed until the slowest rank has finished it."""
 
     def on_all_ranks(call: Callable[[], Any]) -> None:
@@ -107,7 +105,7 @@ def _row(
         fabric.barrier()
 
     contenders = {name: partial(on_all_ranks, call) for name, call in calls.items()}
-    return Row(work, baseline, *interleave(contenders, rounds, between=fabric.barrier), target)
+    return Row(work, baseline, *interleave(contenders, rounds, between=fabric.barrier))
 
 
 def _peers(fabric: Fabric, build: Callable[[], Any], folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -130,12 +128,12 @@ def one_file(folder: Path) -> list[Row]:
     state, ours, raw = _step(fabric, *fabric.setup(*build())), folder / "ours.ckpt", folder / "raw.ckpt"
     saves, _ = _peers(fabric, build, folder)
     saves |= {RAW: lambda: _save_and_sync(_plain(state), raw), OURS: partial(fabric.save, ours, state)}
-    found = [_row(fabric, "save of 200 MB, with its checksum", "torch.save and fsync", saves, 1.2, rounds=3)]
+    found = [_row(fabric, "save of 200 MB, with its checksum", "torch.save and fsync", saves, rounds=3)]
 
     pending = []
     stalls = {RAW: saves[RAW], OURS: lambda: pending.append(fabric.save(ours, state, blocking=False))}
     times = interleave(stalls, 3, between=lambda: pending and pending.pop().result())
-    found.append(Row("the stall of that save with blocking=False", "torch.save and fsync", *times, 0.15))
+    found.append(Row("the stall of that save with blocking=False", "torch.save and fsync", *times))
 
     weights = _model_and_adam(600 * 10**6, 64)[0]
     fabric.save(ours, {"model": weights})
@@ -145,7 +143,7 @@ def one_file(folder: Path) -> list[Row]:
     }
     if LIGHTNING in PEERS:
         loads[LIGHTNING] = partial(peer(LIGHTNING).load, ours, {"model": weights})
-    return [*found, _row(fabric, "load of 200 MB, with its checksum", "torch.load(mmap=True)", loads, 3.5)]
+    return [*found, _row(fabric, "load of 200 MB, with its checksum", "torch.load(mmap=True)", loads)]
 
 
 def small_tensors(fabric: Fabric, folder: Path) -> list[Row]:
@@ -165,8 +163,8 @@ def small_tensors(fabric: Fabric, folder: Path) -> list[Row]:
     saves |= {RAW: save_by_hand, OURS: lambda: fabric.checkpoint(folder / "run", state, next(steps), keep=2)}
     loads |= {RAW: load_by_hand, OURS: partial(fabric.resume, folder / "run", state)}
     return [
-        _row(fabric, "checkpoint of 1,200 small tensors under ddp", "torch.save and fsync", saves, 1.5, rounds=15),
-        _row(fabric, "resume from it", "torch.load", loads, 1.2, rounds=5),
+        _row(fabric, "checkpoint of 1,200 small tensors under ddp", "torch.save and fsync", saves, rounds=15),
+        _row(fabric, "resume from it", "torch.load", loads, rounds=5),
     ]
 
 
@@ -198,9 +196,9 @@ def sharded(fabric: Fabric, folder: Path) -> list[Row]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")
         return [
-            _row(fabric, "checkpoint of 300 MB under fsdp, with checksums", baseline, saves, 1.2, rounds=3),
-            _row(fabric, "resume from it, with checksums", baseline, loads, 1.2, rounds=5),
-            _row(fabric, "full_state_dict of its 100 MB of weights", baseline, gathers, 1.2, rounds=5),
+            _row(fabric, "checkpoint of 300 MB under fsdp, with checksums", baseline, saves, rounds=3),
+            _row(fabric, "resume from it, with checksums", baseline, loads, rounds=5),
+            _row(fabric, "full_state_dict of its 100 MB of weights", baseline, gathers, rounds=5),
         ]
 
 

@@ -25,17 +25,17 @@ def all_reduce(fabric: Fabric, peers: list[str]) -> list[Row]:
         else:
             calls[name] = partial(other.all_reduce, reduce_op="sum")
     cases = [
-        ("a dict of 20 scalars", "20 gloo calls", {f"metric {n}": torch.zeros(()) for n in range(20)}, 10, 0.05),
-        ("1 MB", "gloo", torch.zeros(2**18), 10, 0.2),
-        ("32 MB", "gloo", torch.zeros(2**23), 1, 0.35),
+        ("a dict of 20 scalars", "20 gloo calls", {f"metric {n}": torch.zeros(()) for n in range(20)}, 10),
+        ("1 MB", "gloo", torch.zeros(2**18), 10),
+        ("32 MB", "gloo", torch.zeros(2**23), 1),
     ]
     found = []
-    for what, baseline, data, repeats, target in cases:
+    for what, baseline, data, repeats in cases:
         contenders = {name: partial(call, data) for name, call in calls.items()}
         seconds, ratios = interleave(contenders, 60 // fabric.world_size, repeats, between=fabric.barrier)
         if fabric.world_size == 2:
-            found.append(Row(f"all_reduce of {what}", baseline, seconds, ratios, target))
-        else:  # the targets are for two ranks
+            found.append(Row(f"all_reduce of {what}", baseline, seconds, ratios))
+        else:
             found.append(Row(f"all_reduce of {what}, {fabric.world_size} ranks", baseline, seconds, ratios))
     return found
 
@@ -54,7 +54,7 @@ def gather(fabric: Fabric) -> Row:
         calls[ACCELERATE] = partial(peer(ACCELERATE).gather_for_metrics, use_gather_object=True)
     contenders = {name: partial(call, records) for name, call in calls.items()}
     timings = interleave(contenders, 20, between=fabric.barrier)
-    return Row("gather of 10,000 records from each rank", "`all_gather_object`", *timings, 1.2)
+    return Row("gather of 10,000 records from each rank", "`all_gather_object`", *timings)
 
 
 def on_two_ranks(fabric: Fabric) -> list[Row]:

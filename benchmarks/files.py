@@ -70,7 +70,7 @@ def count(fabric: Fabric, folder: str) -> list[dict[str, Counter[str]]]:
 
 
 def measure(sizes: tuple[int, ...] = (4, 8, 16)) -> list[list[str]]:
-    """A row for each count, with a column for each number of ranks and the straight line's value at 1,024."""
+    """A row for each count, with a column for each number of ranks."""
     by_size = {}
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder:
@@ -80,9 +80,7 @@ def measure(sizes: tuple[int, ...] = (4, 8, 16)) -> list[list[str]]:
     for who, ranks in (("any other rank", slice(1, None)), ("rank 0", slice(1))):
         for call, what in (("save", "file calls"), ("load", "file calls"), ("load", "shards listed")):
             counts = [max(own[call][what] for own in by_size[size][ranks]) for size in sizes]
-            slope = (counts[-1] - counts[-2]) / (sizes[-1] - sizes[-2])
-            projected = round(counts[-1] + slope * (1024 - sizes[-1]))
-            rows.append([f"{what} in a {call}, {who}", *(f"{number:,}" for number in (*counts, projected))])
+            rows.append([f"{what} in a {call}, {who}", *(f"{number:,}" for number in counts)])
     return rows
 
 

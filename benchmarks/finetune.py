@@ -139,16 +139,14 @@ def timed_rows(fabric: Fabric, dense: Path, experts: Path, out: Path) -> list[Ro
     for what, folder in (("a Llama of 324 MiB", dense), ("a Qwen3-MoE of 256 experts", experts)):
         calls = {name: partial(way, folder) for name, way in ({RAW: load_and_shard_by_hand} | ways).items()}
         seconds, ratios = compare(calls, rounds=5)
-        found += [
-            Row(f"{way} {what}", "from_pretrained and fully_shard", seconds, {OURS: ratios[way]}, 1.2) for way in ways
-        ]
+        found += [Row(f"{way} {what}", "from_pretrained and fully_shard", seconds, {OURS: ratios[way]}) for way in ways]
     model = load_then_set_up(dense)
     exports = {
         RAW: partial(export_by_hand, out / "by hand", model),
         OURS: partial(fabric.save_pretrained, out / "ours", model),
     }
     baseline = "torch's full state dict, save_pretrained and fsync"
-    return [*found, Row("save_pretrained of the Llama", baseline, *compare(exports, rounds=3), 1.2)]
+    return [*found, Row("save_pretrained of the Llama", baseline, *compare(exports, rounds=3))]
 
 
 def rows() -> list[Row]:

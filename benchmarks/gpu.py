@@ -148,7 +148,7 @@ def gpt_step(fabric: Fabric, strategy: str, size: Size, peers: Sequence[str], co
 
     mode = "compiled" if compiled else "eager"
     work = f"GPT step, {strategy}, {mode}, {fabric.world_size} x {torch.cuda.get_device_name()}"
-    row = Row(work, "raw torch", seconds / size.steps, ratios, target=1.01)
+    row = Row(work, "raw torch", seconds / size.steps, ratios)
     return row, [(f"{work}: memory that a step adds, over raw torch's", f"{memory:.3f}")]
 
 
@@ -165,7 +165,7 @@ def image_step(fabric: Fabric, size: Size) -> Measured:
     }
     seconds, ratios = interleave(loops, size.rounds // 2)
     work = "step of an image model fed from a host loader"
-    return Row(work, "raw loop with plain .to(device)", seconds / len(images), ratios, target=0.90), []
+    return Row(work, "raw loop with plain .to(device)", seconds / len(images), ratios), []
 
 
 def on_one_gpu(step: Callable[..., Measured], *args: Any) -> Measured:

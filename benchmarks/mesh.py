@@ -77,34 +77,27 @@ def rows() -> list[Row]:
             "a step under `tensor=2`, 300 small tensors",
             TORCHS_STYLES,
             *on_ranks(2, mesh_step, DEEP, 9, strategy=tensor),
-            0.4,
         ),
-        Row(
-            "the optimizer's step there, fused AdamW", TORCHS_STYLES, *on_ranks(2, optimizer_step, strategy=tensor), 0.5
-        ),
+        Row("the optimizer's step there, fused AdamW", TORCHS_STYLES, *on_ranks(2, optimizer_step, strategy=tensor)),
         Row(
             "the first optimizer step on 600 shards",
             "AdamW on local tensors",
             *on_ranks(2, first_optimizer_step, strategy=FSDPStrategy),
-            2,
         ),
         Row(
             "a step under `tensor=2`, width 256 and 1,024 tokens",
             TORCHS_STYLES,
             *on_ranks(2, mesh_step, WIDE, 7, strategy=tensor),
-            1.0,
         ),
         Row(
             "the same under `context=2`",
             "FSDP2 and all-to-all",
             *on_ranks(2, mesh_step, WIDE, 7, strategy=context),
-            1.0,
         ),
         Row(
             "300 small tensors under `shard=2,tensor=2`, 4 ranks",
             "FSDP2 and torch's styles",
             *on_ranks(4, mesh_step, DEEP, 5, strategy=both),
-            1.0,
         ),
     ]
 

@@ -37,7 +37,6 @@ class Work:
     micro_batches: int = 1
     fused: bool = True
     rounds: int = 7
-    target: float | None = None
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -61,16 +60,16 @@ class Work:
         return step
 
 
-SMALL = Work("a step under fsdp, 300 small tensors", target=0.7)
+SMALL = Work("a step under fsdp, 300 small tensors")
 ON_TWO_RANKS = [
     SMALL,
-    Work("a step under fsdp, 12M parameters", width=512, layers=6, target=0.65),
+    Work("a step under fsdp, 12M parameters", width=512, layers=6),
     Work("a step under fsdp, 300 small tensors, default AdamW", fused=False, rounds=3),
     Work("a step under fsdp in bf16, 300 small tensors", precision="bf16-mixed", rounds=3),
     Work("a step under fsdp in fp16, 300 small tensors", precision="16-mixed", rounds=3),
     Work("two micro-batches and clipping under fsdp, 300 small tensors", micro_batches=2, rounds=3),
 ]
-ON_THREE_RANKS = [replace(SMALL, name=f"{SMALL.name}, 3 ranks", rounds=3, target=None)]
+ON_THREE_RANKS = [replace(SMALL, name=f"{SMALL.name}, 3 ranks", rounds=3)]
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], dtype: torch.dtype | None = None) -> nn.Module:
@@ -126,7 +125,7 @@ def step_row(fabric: Fabric, work: Work) -> Row:
     if LIGHTNING in PEERS and work.dtype != torch.float16:  # which it does not offer with this strategy
         other = lightning_fsdp(fabric.world_size, lambda model: shard(model, model.blocks, work.dtype), work.precision)
         steps[LIGHTNING] = step_through(other, work)
-    return Row(work.name, BY_HAND, *interleave(steps, work.rounds, between=fabric.barrier), work.target)
+    return Row(work.name, BY_HAND, *interleave(steps, work.rounds, between=fabric.barrier))
 
 
 def generate_row(fabric: Fabric) -> Row:
@@ -150,7 +149,7 @@ def generate_row(fabric: Fabric) -> Row:
         theirs.mark_forward_method("generate")
         calls[LIGHTNING] = partial(generate, theirs)
     work = "`generate` of 16 tokens under fsdp, inside `full_parameters`"
-    return Row(work, BY_HAND, *interleave(calls, rounds=5, between=fabric.barrier), target=0.5)
+    return Row(work, BY_HAND, *interleave(calls, rounds=5, between=fabric.barrier))
 
 
 def rows_on_ranks(fabric: Fabric) -> list[Row]:

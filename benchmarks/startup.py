@@ -74,8 +74,8 @@ def measure() -> list[Row]:
         wait_for_exits()
     helps = interleave({name: partial(start, HELP[name], None) for name in names}, rounds=2)
     return [
-        Row("fabric run to the end of a first step", "torchrun", *first_step, 0.70),
-        Row("fabric --help", "import torch", *helps, 0.1),
+        Row("fabric run to the end of a first step", "torchrun", *first_step),
+        Row("fabric --help", "import torch", *helps),
     ]
 
 

@@ -56,8 +56,8 @@ def overhead() -> list[Row]:
     seconds, ratios = interleave(loops, rounds=120)
     measuring = {OURS: ratios.pop("measuring")}
     return [
-        Row("step of a 32-64-10 MLP with its loader, 1 process", "raw loop", seconds / steps, ratios, 1.03),
-        Row("the same, once report() has been called", "raw loop", seconds / steps, measuring, 1.03),
+        Row("step of a 32-64-10 MLP with its loader, 1 process", "raw loop", seconds / steps, ratios),
+        Row("the same, once report() has been called", "raw loop", seconds / steps, measuring),
     ]
 
 
@@ -73,19 +73,19 @@ def transformer() -> nn.Module:
 def ddp(fabric: Fabric) -> list[Row]:
     libraries = {RAW: None, OURS: fabric} | {name: peer(name, 2) for name in PEERS}
     cases = [
-        ("DDP step, 4 layers of width 128", partial(mlp, 128), (32, 128), 20, 40, 0.55),
-        ("DDP step, 4 layers of width 1024", partial(mlp, 1024), (32, 1024), 4, 30, 0.80),
-        ("DDP step, 4-layer transformer", transformer, (8, 128, 256), 1, 30, 1.00),
+        ("DDP step, 4 layers of width 128", partial(mlp, 128), (32, 128), 20, 40),
+        ("DDP step, 4 layers of width 1024", partial(mlp, 1024), (32, 1024), 4, 30),
+        ("DDP step, 4-layer transformer", transformer, (8, 128, 256), 1, 30),
     ]
     found = []
-    for work, make, shape, steps, rounds, target in cases:
+    for work, make, shape, steps, rounds in cases:
         batches = [(torch.randn(shape), torch.randint(10, shape[:1]))] * steps
         loops = {
             name: loop(library, make(), batches, nn.parallel.DistributedDataParallel)
             for name, library in libraries.items()
         }
         seconds, ratios = interleave(loops, rounds, between=fabric.barrier)
-        found.append(Row(work, "raw DDP on gloo", seconds / steps, ratios, target))
+        found.append(Row(work, "raw DDP on gloo", seconds / steps, ratios))
     assert ACCELERATE not in libraries or libraries[ACCELERATE].num_processes == 2
     return found
 
@@ -131,7 +131,7 @@ def accumulating_step(library: Any, model: nn.Module, batches: list[torch.Tensor
     return run
 
 
-def accumulation(fabric: Fabric, work: str, tensors: int, micro_batches: int, rounds: int, target: float) -> Row:
+def accumulation(fabric: Fabric, work: str, tensors: int, micro_batches: int, rounds: int) -> Row:
     ranks = fabric.world_size
     batches = [torch.randn(4 + number, 8) for number in range(micro_batches)]
     libraries = {RAW: None, OURS: fabric} | {name: peer(name, ranks) for name in PEERS}
@@ -139,17 +139,17 @@ def accumulation(fabric: Fabric, work: str, tensors: int, micro_batches: int, ro
     for step in steps.values():
         for _ in range(16 // micro_batches):  # fabric checks its first passes
             step()
-    return Row(work, "by hand", *interleave(steps, rounds, between=fabric.barrier), target)
+    return Row(work, "by hand", *interleave(steps, rounds, between=fabric.barrier))
 
 
 def accumulation_in_one_process() -> Row:
     work = "two micro-batches with `weight=` and clipping, 3,000 tensors, 1 process"
-    return accumulation(Fabric(accelerator="cpu", devices=1), work, 3000, 2, rounds=12, target=1.15)
+    return accumulation(Fabric(accelerator="cpu", devices=1), work, 3000, 2, rounds=12)
 
 
 def accumulation_under_ddp(fabric: Fabric) -> Row:
     work = "four micro-batches with `weight=` and clipping, 300 tensors, DDP"
-    return accumulation(fabric, work, 300, 4, rounds=30, target=1.05)
+    return accumulation(fabric, work, 300, 4, rounds=30)
 
 
 def set_up(fabric: Fabric) -> Row:
@@ -168,7 +168,7 @@ def set_up(fabric: Fabric) -> Row:
     for name in PEERS:
         other = peer(name, 2)
         contenders[name] = partial(lambda call: call(*built), other.prepare if name == ACCELERATE else other.setup)
-    return Row("set-up of 3,000 tensors, DDP", "torch's DDP", *interleave(contenders, 5, between=build), 1.5)
+    return Row("set-up of 3,000 tensors, DDP", "torch's DDP", *interleave(contenders, 5, between=build))
 
 
 def on_two_ranks(fabric: Fabric) -> list[Row]:

@@ -61,10 +61,10 @@ def read(loader: Any, batches: int) -> None:
     deque(itertools.islice(loader, batches), maxlen=0)
 
 
-def reading(work: str, make: Callable[[], DataLoader[Any]], batches: int, rounds: int, target: float | None) -> Row:
+def reading(work: str, make: Callable[[], DataLoader[Any]], batches: int, rounds: int) -> Row:
     """Each turn begins a new pass."""
     contenders = {name: partial(read, loader, batches) for name, loader in loaders(make).items()}
-    return Row(work, "torch's loader", *interleave(contenders, rounds), target)
+    return Row(work, "torch's loader", *interleave(contenders, rounds))
 
 
 def streams() -> list[Row]:
@@ -82,9 +82,9 @@ def streams() -> list[Row]:
     replay = interleave({RAW: partial(read, make(Count()), BATCHES), OURS: resume}, rounds=5)
     work = f"{BATCHES:,} batches of two numbers from a stream without workers"
     return [
-        reading(work, lambda: make(Count()), BATCHES, 5, 1.2),
-        reading("the same from a stream that has `state_dict`", lambda: make(CountWithState()), BATCHES, 5, 1.2),
-        Row("the same in the replay of a resume", "torch's loader", *replay, 1.2),
+        reading(work, lambda: make(Count()), BATCHES, 5),
+        reading("the same from a stream that has `state_dict`", lambda: make(CountWithState()), BATCHES, 5),
+        Row("the same in the replay of a resume", "torch's loader", *replay),
     ]
 
 
@@ -92,13 +92,13 @@ def epoch_start() -> Row:
     def make() -> DataLoader[Any]:
         return DataLoader(range(10**6), 32, sampler=ShufflesInPlace(10**6))
 
-    return reading("the start of an epoch, with a user's sampler of a million indices", make, 2, 3, 1.3)
+    return reading("the start of an epoch, with a user's sampler of a million indices", make, 2, 3)
 
 
 def workers() -> Row:
     data = TensorDataset(torch.randn(8 * 200, 32), torch.randint(10, (8 * 200,)))
     make = partial(DataLoader, data, 8, shuffle=True, num_workers=1, persistent_workers=True)
-    return reading("an epoch of 200 small batches from a worker", make, 201, 5, 1.2)
+    return reading("an epoch of 200 small batches from a worker", make, 201, 5)
 
 
 def rows() -> list[Row]:

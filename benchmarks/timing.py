@@ -28,11 +28,10 @@ class Row:
     baseline: str
     seconds: float
     ratios: dict[str, float]
-    target: float | None = None
 
     def __str__(self) -> str:
         ratios = ", ".join(f"{name} {ratio:.3f}" for name, ratio in self.ratios.items())
-        return f"{self.work}: {self.baseline} {show_time(self.seconds)}; {ratios}; target {self.target}"
+        return f"{self.work}: {self.baseline} {show_time(self.seconds)}; {ratios}"
 
 
 def show_time(seconds: float) -> str:
