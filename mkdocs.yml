@@ -23,8 +23,39 @@ plugins:
             show_source: false
             filters: ["!^_"]
 nav:
-  - index.md
-  - Moving over: [converting.md, from-lightning.md, from-accelerate.md]
-  - The loop: [step.md, loops.md, data.md, randomness.md, collectives.md, checkpoints.md, pretrained-weights.md, finetuning.md, logging.md]
-  - Scaling up: [strategies.md, mesh.md, experts.md, estimate.md, devices.md, launching.md, clusters.md, tpu.md, horovod.md, report.md, performance.md]
-  - Reference: [api.md, extending.md, errors.md, checkpoint-format.md, architecture.md]
+  - Home: index.md
+  - Guide:
+      - guide/converting.md
+      - guide/step.md
+      - guide/data.md
+      - guide/checkpoints.md
+      - guide/launching.md
+      - guide/scaling.md
+      - guide/finetuning.md
+      - guide/logging.md
+      - guide/recipes.md
+  - Reference:
+      - API:
+          - reference/api/index.md
+          - reference/api/step.md
+          - reference/api/data.md
+          - reference/api/collectives.md
+          - reference/api/checkpoints.md
+          - reference/api/pretrained.md
+          - reference/api/strategies.md
+          - reference/api/logging.md
+      - reference/commands.md
+      - reference/errors.md
+      - reference/limits.md
+      - reference/process.md
+      - reference/from-lightning.md
+      - reference/from-accelerate.md
+      - reference/clusters.md
+      - reference/devices.md
+      - reference/tpu.md
+      - reference/horovod.md
+      - reference/extending.md
+      - performance.md
+  - Contributing:
+      - contributing/architecture.md
+      - contributing/checkpoint-format.md

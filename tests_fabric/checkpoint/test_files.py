@@ -41,7 +41,7 @@ def as_torch_would(state):
 
 
 def resign(folder, **changes):
-    """Make a manifest match its files again, by the recipe of docs/checkpoint-format.md."""
+    """Make a manifest match its files again, by the recipe of docs/contributing/checkpoint-format.md."""
     manifest = json.loads((folder / "manifest.json").read_bytes()) | changes
     del manifest["crc32"]
     for name, sums in manifest["files"].items():

@@ -47,7 +47,8 @@ def test_an_interactive_allocation_starts_its_own_ranks(place, slurm):
 
 
 def test_the_documented_script_saves_on_a_signal_requeues_and_resumes_exactly(place, slurm):
-    (script,) = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/guide/launching.md").read_text()
+    (script,) = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", page, re.DOTALL)
     shutil.copy(TRAIN, place.folder / "train.py")
     place.write("slowly", "")
     options = ["--workers", 1, "--pace", 2]

@@ -1,4 +1,4 @@
-"""The loop and the table of docs/from-accelerate.md give what their Accelerate forms give."""
+"""The loop and the table of docs/reference/from-accelerate.md give what their Accelerate forms give."""
 
 import pytest
 import torch
@@ -46,7 +46,7 @@ def result(source, folder, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_page_gives_accelerates_results(tmp_path, ranks):
-    (block,) = manual.blocks(ROOT / "docs" / "from-accelerate.md")
+    (block,) = manual.blocks(ROOT / "docs/reference/from-accelerate.md")
     source = block.code
     for old, new in CHANGES.items():
         assert old in source

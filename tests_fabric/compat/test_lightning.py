@@ -23,7 +23,7 @@ from fabric._comm.join import gloo_threads
 gloo_threads.wait_until_idle()
 """
 
-# (Lightning's value, ours). Each is in docs/from-lightning.md.
+# (Lightning's value, ours). Each is in docs/reference/from-lightning.md.
 DIFFERENCES = {
     "precisions": {
         "16-mixed": ("torch.bfloat16", "torch.float16"),

@@ -46,7 +46,7 @@ def test_every_module_class_and_function():
     for module in lightnings_modules():
         paths += [(module.__name__.removeprefix("lightning."), name) for name in public_names(module)]
     assert len(paths) > 150
-    page = (ROOT / "docs" / "from-lightning.md").read_text()
+    page = (ROOT / "docs/reference/from-lightning.md").read_text()
     lines = [f"from {path} import {name}" for path, name in paths if f"`{name}`" not in page.split("## Names that")[1]]
     assert [line for line in lines if lacks_advice(lambda line=line: exec(line, {}))] == []
 

@@ -10,14 +10,20 @@ from tests_fabric.helpers.harness import ROOT
 from tests_fabric.project import manual
 from tests_fabric.project.test_public_api import MEMBERS
 
-ALL_PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+ROOT_PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+ALL_PAGES = [*ROOT_PAGES, *sorted(DOCS.rglob("*.md"))]
 # These two need environments of their own, and are run by test_manual.py in tests_fabric/xla and tests_fabric/horovod.
 PAGES = [page for page in ALL_PAGES if page.name not in ("tpu.md", "horovod.md")]
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def pages_with(wanted):
     pages = [page for page in PAGES if any(wanted(block) for block in manual.blocks(page))]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 @pages_with(lambda block: block.language == "python" and not block.file_name)
@@ -31,7 +37,7 @@ def test_a_page_runs_with_its_commands(page, tmp_path):
     assert manual.run(page, tmp_path) == 0
 
 
-@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=name_of)
 def test_no_block_escapes_the_tests(page):
     assert list(manual.untested(page)) == []
 
@@ -45,6 +51,38 @@ def test_what_is_tested_elsewhere_is_in_the_manual_and_its_test_exists():
         path, _, name = test.partition("::")
         source = (ROOT / "tests_fabric" / path).read_text()
         assert not name or f"def {name}(" in source, test
+
+
+def test_the_guide_stays_short():
+    words = sum(len(page.read_text().split()) for page in (DOCS / "guide").glob("*.md"))
+    assert 0 < words <= 12_000
+
+
+def anchors(page):
+    """The anchors that GitHub gives to the page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+# `make docs` checks the links of the pages under docs/.
+@pytest.mark.parametrize("page", [*ROOT_PAGES, ROOT / "tests_fabric/gpusim/README.md"], ids=name_of)
+def test_the_links_of_a_page_outside_the_manual_resolve(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_missing_file_or_heading_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `b`, c?\n[1](#a-b-c) [2](page.md#a) [3](absent.md) [4](https://example.org) [5](page.md)\n")
+    assert list(broken_links(page)) == ["page.md#a", "absent.md"]
 
 
 def test_the_readme_diff_is_that_of_the_two_examples():
@@ -114,10 +152,15 @@ def test_each_call_of_fabric_has_an_example_that_runs(tmp_path):
 
 
 def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = "\n".join(page.read_text() for page in (DOCS / "reference/api").glob("*.md"))
     listed = set(re.findall(r"^::: (\S+)", reference, re.MULTILINE))
     modules = [fabric, fabric.accelerators, fabric.loggers, fabric.plugins, fabric.strategies, fabric.utilities]
     assert {f"{module.__name__}.{name}" for module in modules for name in module.__all__} <= listed
+    (entry,) = re.findall(r"^::: fabric\.Fabric\n((?: .*\n)*)", reference, re.MULTILINE)
+    shown = {name.removeprefix("fabric.Fabric.") for name in listed} | set(re.findall(r"\w+", entry))
+    for name, value in vars(fabric.Fabric).items():
+        if not name.startswith("_") and (inspect.isfunction(value) or isinstance(value, property)):
+            assert name in shown
     for kind, members in MEMBERS.items():
         (entry,) = re.findall(rf"^::: \S+\.{kind.__name__}\n((?: .*\n)*)", reference, re.MULTILINE)
         assert not entry or set(members.split()) <= set(re.findall(r"\w+", entry)), kind

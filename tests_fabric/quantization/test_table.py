@@ -39,7 +39,8 @@ RECIPES = {
 
 def table():
     """By row and column."""
-    text = re.search(r"^\| quantization \|.*?\n\n", (ROOT / "docs/finetuning.md").read_text(), re.M | re.S)[0]
+    page = (ROOT / "docs/reference/limits.md").read_text()
+    text = re.search(r"^\| quantization \|.*?\n\n", page, re.M | re.S)[0]
     (_, *columns), _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.strip().splitlines())
     return {name: dict(zip(columns, cells, strict=True)) for name, *cells in rows}
 

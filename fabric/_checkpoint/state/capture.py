@@ -206,7 +206,7 @@ class Capture:
         return state_dict
 
     def _training_state(self) -> dict[str, Any]:
-        """What an exact resume needs beside the state dicts. docs/checkpoint-format.md lists its keys."""
+        """What an exact resume needs beside the state dicts. docs/contributing/checkpoint-format.md lists its keys."""
         engine, strategy = self._engine, self._strategy
         strategy.check_can_save()
         this_rank = {

@@ -1,7 +1,7 @@
 """What a save records beside the state: optional attributes of the top-level dict, as `_metadata` is of a state dict.
 
 They add no key, and plain `torch.load` reads them with `weights_only=True`. A checkpoint may lack any of them.
-docs/checkpoint-format.md describes each.
+docs/contributing/checkpoint-format.md describes each.
 """
 
 from collections import OrderedDict

@@ -155,7 +155,7 @@ class RankRandom:
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """The states as they would be if the loop ended now. docs/checkpoint-format.md lists the keys."""
+        """The states as they would be if the loop ended now. docs/contributing/checkpoint-format.md lists the keys."""
         if any(self._shared_blocks):
             raise UsageError("The random state cannot be saved inside fabric.shared_rng(). Save after the block.")
         accelerator, shared = self.generators.accelerator, self._shared_states()

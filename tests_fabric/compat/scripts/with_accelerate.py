@@ -1,4 +1,4 @@
-"""The loop of docs/from-accelerate.md as it is written for Accelerate, and the calls of that page's table."""
+"""The loop of docs/reference/from-accelerate.md as it is written for Accelerate, and the calls of its table."""
 
 import torch
 from accelerate import Accelerator
