@@ -9,8 +9,9 @@ from torch import nn
 
 from fabric.errors import CheckpointError, OutOfStepError, UsageError
 from fabric.strategies import FSDPStrategy
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.checkpoints import alone, tree_of
-from tests_fabric.helpers.harness import Job, assert_same, on_ranks, seeded, weights
+from tests_fabric.helpers.harness import Job, assert_same, jobs, on_ranks, seeded, weights
 from tests_fabric.helpers.hugging_face import Auto, logits, lora, peft, tiny_llama, transformers
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -155,17 +156,22 @@ def _trained(config):
     return model
 
 
+def _export_adapter(fabric, name, tmp_path):
+    config = ADAPTERS[name]
+    ours, theirs = tmp_path / name, tmp_path / f"{name} by rank {fabric.global_rank}"
+    fabric.save_pretrained(ours, fabric.setup(_trained(config())), max_shard_size=100)
+    _trained(config()).save_pretrained(theirs)
+    assert tree_of(ours) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert_same(*(safetensors.load_file(folder / "adapter_model.safetensors") for folder in (ours, theirs)))
+    assert peft.PeftConfig.from_pretrained(ours) == peft.PeftConfig.from_pretrained(theirs)
+    assert_same(logits(peft.PeftModel.from_pretrained(_base(), ours)), logits(_trained(config())))
+
+
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:Position ids", "error:The adapter leaves")
-@on_ranks(["single", "fsdp3"])
-def test_an_adapter_is_the_one_that_peft_writes(fabric, tmp_path):
-    for name, config in ADAPTERS.items():
-        ours, theirs = tmp_path / name, tmp_path / f"{name} by rank {fabric.global_rank}"
-        fabric.save_pretrained(ours, fabric.setup(_trained(config())), max_shard_size=100)
-        _trained(config()).save_pretrained(theirs)
-        assert tree_of(ours) == ["adapter_config.json", "adapter_model.safetensors"]
-        assert_same(*(safetensors.load_file(folder / "adapter_model.safetensors") for folder in (ours, theirs)))
-        assert peft.PeftConfig.from_pretrained(ours) == peft.PeftConfig.from_pretrained(theirs)
-        assert_same(logits(peft.PeftModel.from_pretrained(_base(), ours)), logits(_trained(config())))
+@cases(list(ADAPTERS))
+@jobs(["single", "fsdp3"])
+def test_an_adapter_is_the_one_that_peft_writes(job, case, tmp_path):
+    case.run(job, _export_adapter, tmp_path)
 
 
 def _several_adapters(fabric, folder):

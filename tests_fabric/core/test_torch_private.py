@@ -24,7 +24,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from fabric._core.tensors import torch_private
-from tests_fabric.helpers.harness import ROOT, assert_same, on_ranks
+from tests_fabric.helpers.cases import cases
+from tests_fabric.helpers.harness import ROOT, assert_same, jobs, on_ranks
 
 PRIVATE_FILE = Path(torch_private.__file__)
 
@@ -394,20 +395,14 @@ def test_scheduler_accepts_a_replaced_step():
     scheduler.step()  # it warns if it believes that the optimizer has not stepped
 
 
-@pytest.mark.cpu_only("it builds its own mesh, on the CPU")
-@on_ranks(["ddp3-gloo"])
-def test_distributed(fabric):
-    rank, mesh = fabric.global_rank, init_device_mesh("cpu", (3,))
+def check_default_store(fabric):
+    rank = fabric.global_rank
     torch_private.default_store().set(f"rank {rank}", "here")
     assert torch_private.default_store().get(f"rank {(rank + 1) % 3}") == b"here"
-    check_dtensor(rank, mesh)
-    check_ddp_buckets()
-    check_ddp_reduction(rank)
-    check_fsdp_units(mesh)
-    check_fsdp_gradients(mesh)
 
 
-def check_dtensor(rank, mesh):
+def check_dtensor(fabric):
+    rank, mesh = fabric.global_rank, init_device_mesh("cpu", (3,))
     full = torch.arange(10.0).view(5, 2)
     tensor = distribute_tensor(full, mesh, [Shard(0)])
     shard = torch_private.dtensor_shard(tensor)
@@ -436,7 +431,7 @@ def layers():
     return nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
 
 
-def check_ddp_buckets():
+def check_ddp_buckets(fabric):
     """The last layer's bucket is sent first, before the first layer has a gradient, and no step changes that."""
     module, sent = layers(), []
     positions = {parameter: position for position, parameter in enumerate(module.parameters())}
@@ -453,7 +448,9 @@ def check_ddp_buckets():
     assert sent == [([2], True), ([1], True), ([0], False)] * 3
 
 
-def check_ddp_reduction(rank):
+def check_ddp_reduction(fabric):
+    rank = fabric.global_rank
+
     def gradient(model, scale):
         model.zero_grad()
         (model(torch.ones(4)).sum() * scale).backward()
@@ -471,7 +468,8 @@ def check_ddp_reduction(rank):
     assert not ddp.has_finished_reducing()
 
 
-def check_fsdp_units(mesh):
+def check_fsdp_units(fabric):
+    mesh = init_device_mesh("cpu", (3,))
     root = nn.Sequential(layers())
     unit, attributes = root[0], set(vars(root))
     assert not torch_private.has_fsdp_units(root)
@@ -494,7 +492,8 @@ def check_fsdp_units(mesh):
     assert torch_private.fsdp_gathered(records[0]) is unit[0].weight and torch_private.fsdp_is_gathered(unit)
 
 
-def check_fsdp_gradients(mesh):
+def check_fsdp_gradients(fabric):
+    mesh = init_device_mesh("cpu", (3,))
     unit = fully_shard(layers(), mesh=mesh, reshard_after_forward=True)
     record = torch_private.fsdp_parameters(unit)[0]
     unit.set_requires_gradient_sync(False)
@@ -506,6 +505,15 @@ def check_fsdp_gradients(mesh):
     unit.set_requires_gradient_sync(True)
     torch_private.fsdp_end_backward([unit])
     assert not torch_private.fsdp_unreduced_grads(record) and unit[0].weight.grad is not None
+
+
+@pytest.mark.cpu_only("it builds its own mesh, on the CPU")
+@cases(
+    [check_default_store, check_dtensor, check_ddp_buckets, check_ddp_reduction, check_fsdp_units, check_fsdp_gradients]
+)
+@jobs(["ddp3-gloo"])
+def test_distributed(job, case):
+    case.run(job)
 
 
 def test_autograd_grad_is_told_from_backward():

@@ -21,6 +21,7 @@ from torch.utils.data import (
 
 from fabric import Fabric
 from fabric.errors import CheckpointError, ConfigError, MismatchError, UsageError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.harness import JOBS, jobs, on_ranks
 from tests_fabric.helpers.loading import Noisy, Numbers, Stream, flat, joined, one_pass, rows, unpadded
 
@@ -283,21 +284,32 @@ def test_data_that_is_split_already_resumes_on_as_many_ranks_only(build, tmp_pat
     JOBS["ddp3"].run(go_on)
 
 
-@on_ranks(["ddp2"])
-def test_loaders_that_cannot_be_split_are_refused(fabric):
-    rank = fabric.global_rank
-    for loader, words in [
-        (DataLoader(Numbers(8 + rank), 2), "has 9 items"),
-        (DataLoader(Numbers(8), 2 + rank), "batch_size=3"),
-        (DataLoader(Numbers(8), 2, sampler=[rank, 2, 3, 4]), r"begins \[1, 2, 3, 4\]"),
-    ]:
-        with pytest.raises(MismatchError, match=words):
-            fabric.setup_dataloader(loader)
+def lengths_differ(fabric):
+    with pytest.raises(MismatchError, match="has 9 items"):
+        fabric.setup_dataloader(DataLoader(Numbers(8 + fabric.global_rank), 2))
+
+
+def batch_sizes_differ(fabric):
+    with pytest.raises(MismatchError, match="batch_size=3"):
+        fabric.setup_dataloader(DataLoader(Numbers(8), 2 + fabric.global_rank))
+
+
+def orders_differ(fabric):
+    with pytest.raises(MismatchError, match=r"begins \[1, 2, 3, 4\]"):
+        fabric.setup_dataloader(DataLoader(Numbers(8), 2, sampler=[fabric.global_rank, 2, 3, 4]))
+
+
+def exact_with_a_split_of_its_own(fabric):
     with pytest.raises(ConfigError, match="exact=True.*OwnSplit"):
-        fabric.setup_dataloader(DataLoader(Numbers(24), sampler=OwnSplit(rank, 2)), exact=True)
+        fabric.setup_dataloader(DataLoader(Numbers(24), sampler=OwnSplit(fabric.global_rank, 2)), exact=True)
+
+
+def out_of_order(fabric):
     with pytest.raises(ConfigError, match="in_order=False"):
         fabric.setup_dataloader(DataLoader(Numbers(8), num_workers=1, in_order=False))
 
+
+def ignores_its_sampler(fabric):
     class IgnoresItsSampler(DataLoader):
         def __iter__(self):
             return iter(torch.arange(8).view(4, 2))
@@ -307,6 +319,21 @@ def test_loaders_that_cannot_be_split_are_refused(fabric):
     loader = fabric.setup_dataloader(IgnoresItsSampler(Numbers(8)), use_distributed_sampler=False)
     loader.load_state_dict(unpadded(loader)[1])
     assert flat(one_pass(loader)) == list(range(8))
+
+
+@cases(
+    [
+        lengths_differ,
+        batch_sizes_differ,
+        orders_differ,
+        exact_with_a_split_of_its_own,
+        out_of_order,
+        ignores_its_sampler,
+    ]
+)
+@jobs(["ddp2"])
+def test_loaders_that_cannot_be_split_are_refused(job, case):
+    case.run(job)
 
 
 def test_what_is_not_a_fresh_loader_is_refused():

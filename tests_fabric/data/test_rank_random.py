@@ -17,6 +17,7 @@ from fabric import Fabric
 from fabric._parallel.randomness.generators import Generators
 from fabric.accelerators import CPUAccelerator
 from fabric.errors import UsageError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.costs import host_waits
 from tests_fabric.helpers.harness import JOBS, assert_same, jobs, on_ranks, weights
 
@@ -165,14 +166,14 @@ def test_a_loop_that_restarts_its_iterator_ends_when_its_function_returns(fabric
         gc.enable()
 
 
-@on_ranks(["ddp3", "cuda-ddp2"])
-def test_seeds_that_the_program_sets(fabric):
-    def epoch():
-        return [value for _ in loader for value in from_torch(fabric)]
+def _draws_of_an_epoch(fabric, loader):
+    return [value for _ in loader for value in from_torch(fabric)]
 
+
+def manual_seed_inside_the_loop(fabric):
     fabric.seed_everything(0)
-    loader, drawn = numbers(fabric), []
-    for step, _ in enumerate(loader):
+    drawn = []
+    for step, _ in enumerate(numbers(fabric)):
         drawn += from_torch(fabric)
         if step == 0 or fabric.is_global_zero:
             torch.manual_seed(step)
@@ -180,8 +181,11 @@ def test_seeds_that_the_program_sets(fabric):
     assert_differ(fabric, drawn)
     assert_agree(fabric, from_all(fabric))
 
+
+def seeded_validation_under_fork_rng(fabric):
+    fabric.seed_everything(0)
+    loader, validation = numbers(fabric), numbers(fabric, 1)
     drawn, scores = [], []
-    validation = numbers(fabric, 1)
     for _ in loader:
         drawn += from_torch(fabric)
         with torch.random.fork_rng([] if fabric.device.type == "cpu" else [fabric.device]):
@@ -190,20 +194,31 @@ def test_seeds_that_the_program_sets(fabric):
     assert_differ(fabric, drawn + scores[0])
     assert scores == 3 * scores[:1]
 
-    epochs = []
+
+def a_seed_before_each_epoch(fabric):
+    fabric.seed_everything(0)
+    loader, epochs = numbers(fabric), []
     for seed in (1, 1, 2):
         fabric.seed_everything(seed)
-        epochs.append(epoch())
+        epochs.append(_draws_of_an_epoch(fabric, loader))
     assert epochs[0] == epochs[1] != epochs[2]
 
+
+def a_seed_for_each_rank(fabric):
     fabric.seed_everything(fabric.global_rank)
     expected = [value for _ in range(6) for value in from_torch(fabric)]
     fabric.seed_everything(fabric.global_rank)
     loader = numbers(fabric)
-    assert epoch() + epoch() == expected
+    assert _draws_of_an_epoch(fabric, loader) + _draws_of_an_epoch(fabric, loader) == expected
     with fabric.shared_rng():
         assert_agree(fabric, from_all(fabric))
     assert_differ(fabric, from_all(fabric))
+
+
+@cases([manual_seed_inside_the_loop, seeded_validation_under_fork_rng, a_seed_before_each_epoch, a_seed_for_each_rank])
+@jobs(["ddp3", "cuda-ddp2"])
+def test_seeds_that_the_program_sets(job, case):
+    case.run(job)
 
 
 @on_ranks(["ddp3", "cuda-ddp2"])

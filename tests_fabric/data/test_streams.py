@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fabric import Fabric
 from fabric.errors import CheckpointError, MismatchError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.harness import JOBS, assert_close, jobs, on_ranks, seeded, weights
 from tests_fabric.helpers.loading import Noisy, Numbers, StatefulStream, Stream, flat, joined, one_pass, rows, unpadded
 
@@ -259,23 +260,35 @@ def test_a_split_stream_goes_on_with_other_ranks_and_batch_size(build):
     assert sorted(flat(joined(own for own, _ in stopped + resumed))) == list(range(40))
 
 
-def test_a_stream_that_cannot_go_on_says_so():
-    def set_up(fabric, data=None, size=2, **options):
-        loader = DataLoader(data or Stream(range(12)), size, **options)
-        return fabric.setup_dataloader(loader, use_distributed_sampler=False)
+def _set_up_twelve(fabric, data=None, size=2, **options):
+    loader = DataLoader(data or Stream(range(12)), size, **options)
+    return fabric.setup_dataloader(loader, use_distributed_sampler=False)
 
+
+def _state_after_two_batches(fabric, **options):
+    return unpadded(_set_up_twelve(fabric, **options), 2)[1]
+
+
+def test_a_stream_cannot_go_on_with_another_number_of_ranks():
+    state = JOBS["ddp2"].run(_state_after_two_batches)[0]
+    with pytest.raises(CheckpointError, match="world_size=1.*world_size=2.*number of ranks"):
+        _set_up_twelve(Fabric(accelerator="cpu")).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "words"),
+    [
+        pytest.param({}, {"size": 3}, "batch_size=3.*batch_size=2", id="batch size"),
+        pytest.param({}, {"num_workers": 1}, "num_workers=1.*num_workers=0", id="workers"),
+        pytest.param({}, {"data": Numbers(12)}, "that of a stream", id="stream to map-style"),
+        pytest.param({"data": Numbers(12)}, {}, "that of a map-style", id="map-style to stream"),
+    ],
+)
+def test_a_stream_cannot_go_on_with_another_loader(saved, loaded, words):
     fabric = Fabric(accelerator="cpu")
-    two_ranks = JOBS["ddp2"].run(lambda fabric: unpadded(set_up(fabric), 2)[1])[0]
-    one_rank, indexed = unpadded(set_up(fabric), 2)[1], unpadded(set_up(fabric, Numbers(12)), 2)[1]
-    for state, options, words in [
-        (two_ranks, {}, "world_size=1.*world_size=2.*number of ranks"),
-        (one_rank, {"size": 3}, "batch_size=3.*batch_size=2"),
-        (one_rank, {"num_workers": 1}, "num_workers=1.*num_workers=0"),
-        (one_rank, {"data": Numbers(12)}, "that of a stream"),
-        (indexed, {}, "that of a map-style"),
-    ]:
-        with pytest.raises(CheckpointError, match=words):
-            set_up(fabric, **options).load_state_dict(state)
+    state = _state_after_two_batches(fabric, **saved)
+    with pytest.raises(CheckpointError, match=words):
+        _set_up_twelve(fabric, **loaded).load_state_dict(state)
 
 
 @on_ranks(["ddp2"])
@@ -311,32 +324,44 @@ def test_in_step_resumes_with_all_ranks_in_one_epoch(fabric, stop, tmp_path):
     assert run() == (1, expected)
 
 
+def _stream_of(table):
+    return table.to_iterable_dataset(num_shards=4)
+
+
+def _own_share(fabric, table):
+    from datasets.distributed import split_dataset_by_node
+
+    return DataLoader(split_dataset_by_node(_stream_of(table), fabric.global_rank, fabric.world_size), 4)
+
+
+# How to make the loader, where to stop, and the options of its set-up.
+HUGGING_FACE_LOADERS = {
+    "table": (lambda _, table: DataLoader(table, 5, shuffle=True), [2, -1], {}),
+    "stream": (lambda _, table: DataLoader(_stream_of(table), 5), [1, 2, -1], {"split_stream": True}),
+    "shuffled and mapped stream": (
+        lambda _, table: DataLoader(_stream_of(table).shuffle(0, buffer_size=5).map(dict), 5),
+        [1, 2],
+        {"split_stream": True},
+    ),
+    "shuffled stream in a worker": (
+        lambda _, table: DataLoader(_stream_of(table).shuffle(0, buffer_size=5), 5, num_workers=1),
+        [2],
+        {"split_stream": True},
+    ),
+    "split_dataset_by_node": (_own_share, [2, -1], {"use_distributed_sampler": False}),
+}
+
+
+def _resume_table(fabric, build, stops, options, table, folder):
+    second = check_resume(fabric, folder, lambda: build(fabric, table), stops, **options)
+    assert sorted(fabric.gather(flat(second))) == list(range(24))
+
+
+@cases(HUGGING_FACE_LOADERS)
 @jobs(["single", "ddp2"])
-def test_hugging_face_datasets(job, tmp_path):
-    datasets = pytest.importorskip("datasets")
-    table = datasets.Dataset.from_dict({"n": list(range(24))}).with_format("torch")
-
-    def scenario(fabric):
-        def stream():
-            return table.to_iterable_dataset(num_shards=4)
-
-        def own_share():
-            from datasets.distributed import split_dataset_by_node
-
-            share = split_dataset_by_node(stream(), fabric.global_rank, fabric.world_size)
-            return DataLoader(share, 4)
-
-        for build, stops, options in [
-            (lambda: DataLoader(table, 5, shuffle=True), [2, -1], {}),
-            (lambda: DataLoader(stream(), 5), [1, 2, -1], {"split_stream": True}),
-            (lambda: DataLoader(stream().shuffle(0, buffer_size=5).map(dict), 5), [1, 2], {"split_stream": True}),
-            (lambda: DataLoader(stream().shuffle(0, buffer_size=5), 5, num_workers=1), [2], {"split_stream": True}),
-            (own_share, [2, -1], {"use_distributed_sampler": False}),
-        ]:
-            second = check_resume(fabric, tmp_path, build, stops, **options)
-            assert sorted(fabric.gather(flat(second))) == list(range(24))
-
-    job.run(scenario)
+def test_hugging_face_datasets(job, case, tmp_path):
+    table = pytest.importorskip("datasets").Dataset.from_dict({"n": list(range(24))}).with_format("torch")
+    case.run(job, _resume_table, table, tmp_path)
 
 
 def test_a_peek_in_a_loop_does_not_move_a_streams_saved_place():

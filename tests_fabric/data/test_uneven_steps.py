@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fabric.errors import UsageError
-from tests_fabric.helpers.harness import on_ranks
+from tests_fabric.helpers.cases import cases
+from tests_fabric.helpers.harness import jobs, on_ranks
 from tests_fabric.helpers.loading import flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -119,9 +121,13 @@ def test_a_validation_in_a_step_with_repeats_gathers_all_its_samples(fabric):
     assert len(trained_on) == 1
 
 
-@on_ranks(["ddp3"])
-def test_a_share_belongs_to_its_batch_alone(fabric):
+def _trains_as_plain(fabric, loop):
     ours, plain = models(fabric)
+    loop(fabric, ours, plain)
+    assert_same(fabric, ours, plain)
+
+
+def evaluations_inside_the_loop(fabric, ours, plain):
     held_out = loader_of(fabric, 4, 2)
 
     def with_evaluations(loader):
@@ -136,22 +142,37 @@ def test_a_share_belongs_to_its_batch_alone(fabric):
     train(*ours, with_evaluations(loader_of(fabric, 10, 2)), fabric.backward)
     held.close()
     train(*plain, data(10).split(6))
+
+
+def zipped_twins(fabric, ours, plain):
     twins = loader_of(fabric, 10, 2), loader_of(fabric, 10, 2)
     train(*ours, (torch.cat(pair) for pair in zip(*twins, strict=False)), fabric.backward)
     train(*plain, data(10).split(6))
 
+
+def evaluation_on_the_training_data(fabric, ours, plain):
     loader = loader_of(fabric, 10, 2)
     for _ in range(2):
         train(*ours, loader, fabric.backward)
         train(*plain, data(10).split(6))
-        list(loader)  # an evaluation on the training data, with `no_grad` inside its loop
+        list(loader)  # with `no_grad` inside its loop
 
-    # Neither a peek nor a loop that is left at an uneven batch weights what comes after it.
-    train(*ours, itertools.islice(held_out, 1), fabric.backward)
-    next(iter(held_out))
+
+def loop_left_at_an_uneven_batch(fabric, ours, plain):
+    """Neither that nor a peek weights what comes after it."""
+    loader = loader_of(fabric, 4, 2)
+    with torch.no_grad():
+        list(loader)
+    train(*ours, itertools.islice(loader, 1), fabric.backward)
+    next(iter(loader))
     train(*ours, [data(3)[fabric.global_rank :: 3].to(fabric.device)], fabric.backward)
     train(*plain, [data(4), data(3)])
-    assert_same(fabric, ours, plain)
+
+
+@cases([evaluations_inside_the_loop, zipped_twins, evaluation_on_the_training_data, loop_left_at_an_uneven_batch])
+@jobs(["ddp3"])
+def test_a_share_belongs_to_its_batch_alone(job, case):
+    case.run(job, _trains_as_plain)
 
 
 @on_ranks(["ddp3"])
@@ -174,46 +195,74 @@ def test_no_rank_ends_the_training_iterator_early(fabric):
         next(batches), next(batches)
 
 
-@on_ranks(["ddp3"])
-def test_a_loop_that_holds_several_batches_is_right_or_refused(fabric):
-    ours, plain = models(fabric)
-    model, optimizer = ours
+def windows(loader):
+    batches = iter(loader)
+    while window := list(itertools.islice(batches, 2)):
+        yield window
 
-    def windows(loader):
-        batches = iter(loader)
-        while window := list(itertools.islice(batches, 2)):
-            yield window
 
-    def ahead(loader):
-        batches = iter(loader)
-        current = next(batches)
-        for following in batches:
-            yield current
-            current = following
+def in_windows(loader):
+    return itertools.chain.from_iterable(windows(loader))
+
+
+def ahead(loader):
+    batches = iter(loader)
+    current = next(batches)
+    for following in batches:
         yield current
+        current = following
+    yield current
 
-    train(*ours, itertools.chain.from_iterable(windows(loader_of(fabric, 25, 2))), fabric.backward)
+
+def _uneven_batch_alone_in_its_window(fabric, ours, plain):
+    train(*ours, in_windows(loader_of(fabric, 25, 2)), fabric.backward)
     train(*plain, data(25).split(6))
+
+
+def _weighted_windows(fabric, ours, plain):
+    model, optimizer = ours
     for window in windows(loader_of(fabric, 22, 2)):
         optimizer.zero_grad()
         for batch in window:
             fabric.backward(model(batch).square().mean(), weight=len(batch))
         optimizer.step()
     train(*plain, data(22).split(12))
-    assert_same(fabric, ours, plain)
 
-    for batches in [
-        lambda: itertools.chain.from_iterable(windows(loader_of(fabric, 22, 2))),
-        lambda: ahead(loader_of(fabric, 22, 2)),
-        lambda: itertools.islice(ahead(forever(loader_of(fabric, 22, 2))), 6),
-        lambda: list(loader_of(fabric, 22, 2)),
-        lambda: map(torch.cat, zip(loader_of(fabric, 16, 2), loader_of(fabric, 24, 2), strict=False)),
-    ]:
-        with pytest.raises(UsageError, match="holds several batches.*weight=.*drop_last=True"):
-            train(*ours, batches(), fabric.backward)
+
+def _refuse_batches(fabric, batches):
+    ours, _ = models(fabric)
+    with pytest.raises(UsageError, match="holds several batches.*weight=.*drop_last=True"):
+        train(*ours, batches(lambda count: loader_of(fabric, count, 2)), fabric.backward)
+
+
+def _refuse_a_weighted_repeat(fabric):
+    (model, _), _ = models(fabric)
     with pytest.raises(UsageError, match="holds several batches"):
-        for batch in itertools.chain.from_iterable(windows(loader_of(fabric, 19, 2))):  # the last is a repeat
+        for batch in in_windows(loader_of(fabric, 19, 2)):  # the last is a repeat
             fabric.backward(model(batch).mean(), weight=len(batch))
+
+
+AMBIGUOUS_BATCHES = {
+    "windows": lambda loader: in_windows(loader(22)),
+    "one ahead": lambda loader: ahead(loader(22)),
+    "one ahead across epochs": lambda loader: itertools.islice(ahead(forever(loader(22))), 6),
+    "list": lambda loader: list(loader(22)),
+    "zip of two lengths": lambda loader: map(torch.cat, zip(loader(16), loader(24), strict=False)),
+}
+
+
+HOLDING_LOOPS = {
+    "right: uneven batch alone in its window": partial(_trains_as_plain, loop=_uneven_batch_alone_in_its_window),
+    "right: weighted windows": partial(_trains_as_plain, loop=_weighted_windows),
+    **{f"refused: {name}": partial(_refuse_batches, batches=batches) for name, batches in AMBIGUOUS_BATCHES.items()},
+    "refused: weighted window with a repeat": _refuse_a_weighted_repeat,
+}
+
+
+@cases(HOLDING_LOOPS)
+@jobs(["ddp3"])
+def test_a_loop_that_holds_several_batches_is_right_or_refused(job, case):
+    case.run(job)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

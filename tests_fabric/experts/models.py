@@ -69,7 +69,7 @@ deepseek = partial(
     **{"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
     num_key_value_heads=4,
 )
-MODELS = [by_hand, qwen, mixtral, gpt_oss, deepseek]
+MODELS = {"by hand": by_hand, "qwen": qwen, "mixtral": mixtral, "gpt-oss": gpt_oss, "deepseek": deepseek}
 
 
 def with_lora(model, modules=("q_proj", "o_proj")):

@@ -1,11 +1,14 @@
 """What the expert axis cannot do is an error that says what to change."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 from fabric.errors import ConfigError, UsageError
 from tests_fabric.experts.models import Experts, by_hand, expert_job, gpt_oss, mixtral, qwen, with_lora
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.gpt import gpt, trained
 from tests_fabric.helpers.harness import assert_close
 
@@ -22,28 +25,53 @@ def _naming(expert_modules):
     return model
 
 
-def _refused_at_setup(fabric):
-    shared, counts = nn.Parameter(torch.ones(24)), torch.zeros(4)
-    for model, message in [
-        (gpt(), r"expert=2 finds no experts in this GPT.*expert_modules = \[\]"),
-        (_naming("*.expert"), r"'\*.expert' of expert_modules matches no module"),
-        (_naming("*.router"), "'blocks.0.down.router', a Linear, lacks `num_experts`"),
-        (mixtral(3), "expert=2 does not divide the 3 experts of 'model.layers.0.mlp.experts'"),
-        (_changed(lambda experts: experts.register_parameter("scale", shared)), r"scale' has shape \[24\], for 4"),
-        (_changed(lambda experts: experts.register_buffer("counts", counts)), "counts' has an entry for each expert"),
-        (_changed(lambda experts: setattr(experts, "forward", lambda x: x)), "does not take three arguments"),
-        (_changed(lambda experts: setattr(experts.up, "data", experts.up.double())), "Give them one dtype"),
-        (with_lora(qwen(hidden_size=25)), "25 output features"),
-    ]:
-        with pytest.raises(ConfigError, match=message):
-            fabric.setup(model)
+def _add_shared_parameter(experts):
+    experts.register_parameter("scale", nn.Parameter(torch.ones(24)))
+
+
+UNFIT = {
+    "no experts": (gpt, r"expert=2 finds no experts in this GPT.*expert_modules = \[\]"),
+    "pattern that matches nothing": (partial(_naming, "*.expert"), r"'\*.expert' of expert_modules matches no module"),
+    "pattern that matches a router": (
+        partial(_naming, "*.router"),
+        "'blocks.0.down.router', a Linear, lacks `num_experts`",
+    ),
+    "three experts": (partial(mixtral, 3), "expert=2 does not divide the 3 experts of 'model.layers.0.mlp.experts'"),
+    "shared parameter": (partial(_changed, _add_shared_parameter), r"scale' has shape \[24\], for 4"),
+    "buffer for each expert": (
+        partial(_changed, lambda experts: experts.register_buffer("counts", torch.zeros(4))),
+        "counts' has an entry for each expert",
+    ),
+    "another forward": (
+        partial(_changed, lambda experts: setattr(experts, "forward", lambda x: x)),
+        "does not take three arguments",
+    ),
+    "two dtypes": (
+        partial(_changed, lambda experts: setattr(experts.up, "data", experts.up.double())),
+        "Give them one dtype",
+    ),
+    "adapter of an odd width": (lambda: with_lora(qwen(hidden_size=25)), "25 output features"),
+}
+
+
+def _refused_at_setup(build, message, fabric):
+    model = build()
+    with pytest.raises(ConfigError, match=message):
+        fabric.setup(model)
+
+
+def _declared_dense(fabric):
     dense = gpt()
     dense.expert_modules = []
     assert fabric.setup(dense).embed.weight.to_local().shape == (12, 24)
 
 
-def test_models_that_do_not_fit():
-    expert_job("shard=2,expert=2").run(_refused_at_setup)
+@cases(
+    {name: partial(_refused_at_setup, *unfit) for name, unfit in UNFIT.items()}
+    | {"unless declared dense": _declared_dense}
+)
+def test_models_that_do_not_fit(case):
+    case.run(expert_job("shard=2,expert=2"))
 
 
 def _under_tensor(fabric):

@@ -18,26 +18,46 @@ from tests_fabric.experts.models import (
     qwen,
     with_lora,
 )
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.gpt import GPTBlock, batches, logits_of, loss_of, sgd, train, trained, trained_plainly
 from tests_fabric.helpers.harness import assert_close, assert_same, share, weights, whole
 
 OTHER_MESHES = [
     *("shard=4,expert=4", "shard=4,expert=2", "replicate=2,shard=2,expert=2"),
-    *("context=2,expert=2,shard=1", "shard=2,context=2,expert=4", "context=2,tensor=2,expert=2"),
     *("shard=2,tensor=2,expert=2", "shard=2,tensor=2,expert=4", "replicate=2,tensor=2"),
 ]
+CONTEXT_MESHES = ["context=2,expert=2,shard=1", "shard=2,context=2,expert=4", "context=2,tensor=2,expert=2"]
 
 
-def _all_models(mesh):
-    """gpt-oss has an attention of its own, which `context` cannot split."""
-    return [build() for build in MODELS if build is not gpt_oss or "context" not in mesh]
+@pytest.fixture(scope="module")
+def built():
+    """Each of MODELS, built once and not on every rank."""
+    return {name: build() for name, build in MODELS.items()}
 
 
+def _train_built(fabric, name, built):
+    return trained(fabric, built[name])
+
+
+def _assert_case_as_one_process(mesh, case, built):
+    expected = trained_plainly(copy.deepcopy(built[case.value]))
+    for result in case.run(expert_job(mesh), _train_built, built):
+        assert_close(result, expected, 5e-5)
+
+
+@cases(list(MODELS))
 @pytest.mark.parametrize(
     "mesh", ["shard=2,expert=2", "tensor=2", *(pytest.param(mesh, marks=pytest.mark.slow) for mesh in OTHER_MESHES)]
 )
-def test_five_models(mesh):
-    assert_as_one_process(expert_job(mesh), _all_models(mesh))
+def test_a_model_trains_as_in_one_process(mesh, case, built):
+    _assert_case_as_one_process(mesh, case, built)
+
+
+@pytest.mark.slow
+@cases([name for name in MODELS if name != "gpt-oss"])  # whose own attention `context` cannot split
+@pytest.mark.parametrize("mesh", CONTEXT_MESHES)
+def test_a_model_with_split_sequences_trains_as_in_one_process(mesh, case, built):
+    _assert_case_as_one_process(mesh, case, built)
 
 
 def test_with_every_kind_of_axis_and_ranks_that_receive_no_token():
@@ -163,7 +183,10 @@ def _train_and_generate(fabric, models, generating):
 @pytest.mark.cuda
 def test_on_gpus():
     """All in one job, since a GPU's rank takes long to start."""
-    models, generating = [*(build() for build in MODELS), by_hand(used=2), with_lora(mixtral(2))], [with_lora(qwen())]
+    models, generating = (
+        [*(build() for build in MODELS.values()), by_hand(used=2), with_lora(mixtral(2))],
+        [with_lora(qwen())],
+    )
     job = expert_job("shard=2,tensor=2,expert=2", accelerator="cuda", activation_checkpointing_policy=_is_checkpointed)
     results, generated = zip(*job.run(_train_and_generate, models, generating), strict=True)
     assert_close(results[0], [trained_plainly(model) for model in models], 5e-5)

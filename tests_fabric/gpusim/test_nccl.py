@@ -26,7 +26,7 @@ def launch(scenario, size, folder):
     torch.multiprocessing.start_processes(_rank, (size, folder, scenario), size, start_method="forkserver")
 
 
-def _refusals(device, size):
+def _unsupported_tensors(device, size):
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(1))
     with pytest.raises(TypeError, match="not supported"):
@@ -39,9 +39,14 @@ def _refusals(device, size):
         with pytest.raises(ValueError, match="contiguous"):
             dist.all_reduce(strided)
     dist.all_reduce(torch.ones(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last))
+
+
+def _sizes_that_differ(device, size):
     with pytest.raises(RuntimeError, match="would hang"):
         dist.all_reduce(torch.ones(1 + device.index, device=device))
 
+
+def _read_before_waiting(device, size):
     x = torch.ones(1, device=device)
     work = dist.all_reduce(x, async_op=True)
     with pytest.raises(RuntimeError, match="without waiting"):
@@ -49,13 +54,27 @@ def _refusals(device, size):
     work.wait()
     assert x.item() == size
 
+
+def _objects(device, size):
     dist.barrier()
     dist.all_gather_object(everyone := [None] * size, device.index)
     assert everyone == list(range(size))
 
 
-def test_it_refuses_what_nccl_refuses(tmp_path):
-    launch(_refusals, 2, tmp_path)
+def test_it_refuses_the_tensors_that_nccl_does_not_support(tmp_path):
+    launch(_unsupported_tensors, 2, tmp_path)
+
+
+def test_it_refuses_sizes_that_differ_by_rank(tmp_path):
+    launch(_sizes_that_differ, 2, tmp_path)
+
+
+def test_it_refuses_to_read_a_result_before_the_wait(tmp_path):
+    launch(_read_before_waiting, 2, tmp_path)
+
+
+def test_it_has_barriers_and_gathers_objects(tmp_path):
+    launch(_objects, 2, tmp_path)
 
 
 def _train(model, batches):

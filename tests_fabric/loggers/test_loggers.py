@@ -64,19 +64,33 @@ def test_a_subclass_needs_only_log_metrics():
     assert logger.rows == [({"a": 1}, None)]
 
 
-def test_bad_input_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("log", "message"),
+    [
+        pytest.param(
+            lambda fabric: fabric.log("loss", torch.ones(2)), r"metrics\['loss'\] has the shape \[2\]", id="log"
+        ),
+        pytest.param(lambda fabric: fabric.log_dict([1]), "takes a dict", id="log_dict"),
+        pytest.param(
+            lambda fabric: fabric.logger.log_hyperparams(3), "takes a dict, a Namespace", id="log_hyperparams"
+        ),
+    ],
+)
+def test_a_value_that_cannot_be_logged_is_named(log, message, tmp_path):
     fabric = Fabric(accelerator="cpu", loggers=CSVLogger(tmp_path))
-    with pytest.raises(ConfigError, match=r"metrics\['loss'\] has the shape \[2\]"):
-        fabric.log("loss", torch.ones(2))
-    with pytest.raises(ConfigError, match="takes a dict"):
-        fabric.log_dict([1])
-    with pytest.raises(ConfigError, match="takes a dict, a Namespace"):
-        fabric.logger.log_hyperparams(3)
+    with pytest.raises(ConfigError, match=message):
+        log(fabric)
+
+
+def test_a_flush_interval_of_zero_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="flush_logs_every_n_steps=0"):
         CSVLogger(tmp_path, flush_logs_every_n_steps=0)
-    for wrong in ("csv", CSVLogger):
-        with pytest.raises(ConfigError, match="is not a logger"):
-            Fabric(accelerator="cpu", loggers=wrong)
+
+
+@pytest.mark.parametrize("wrong", ["csv", CSVLogger])
+def test_what_is_not_a_logger_is_refused(wrong):
+    with pytest.raises(ConfigError, match="is not a logger"):
+        Fabric(accelerator="cpu", loggers=wrong)
 
 
 class SlowDevice(CPUAccelerator):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from fabric import Fabric
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.harness import JOBS, assert_same, seeded, whole
 from tests_fabric.helpers.hugging_face import TOKENS, lora, peft, tiny_llama, transformers
 
@@ -33,36 +34,43 @@ def _logits(model, device):
     return model.eval()(tokens, **options).logits.float()
 
 
-def _as_from_pretrained(fabric, folder):
-    dtype = fabric.strategy.precision.dtype
-    for name, (kind, _) in MODELS.items():
-        expected = kind.from_pretrained(folder / name, dtype=dtype).to(fabric.device)
-        with fabric.init_module(empty_init=True):
-            empty = kind(kind.config_class.from_pretrained(folder / name))
-        fabric.load_raw(folder / name, empty)
-        for model in (kind.from_pretrained(folder / name), kind.from_pretrained(folder / name, dtype=dtype), empty):
-            model, _ = fabric.setup(model, torch.optim.SGD(model.parameters()))
-            assert _dtypes(model) == _dtypes(expected), name
-            assert_same({key: whole(value).cpu() for key, value in model.state_dict().items()}, _on_cpu(expected))
-            logits = _logits(model, fabric.device)
-            assert_same(logits, _logits(expected, fabric.device))
-            fabric.backward(logits.mean() / 1024)
+def _as_from_pretrained(fabric, name, folder):
+    dtype, (kind, _) = fabric.strategy.precision.dtype, MODELS[name]
+    expected = kind.from_pretrained(folder / name, dtype=dtype).to(fabric.device)
+    with fabric.init_module(empty_init=True):
+        empty = kind(kind.config_class.from_pretrained(folder / name))
+    fabric.load_raw(folder / name, empty)
+    for model in (kind.from_pretrained(folder / name), kind.from_pretrained(folder / name, dtype=dtype), empty):
+        model, _ = fabric.setup(model, torch.optim.SGD(model.parameters()))
+        assert _dtypes(model) == _dtypes(expected)
+        assert_same({key: whole(value).cpu() for key, value in model.state_dict().items()}, _on_cpu(expected))
+        logits = _logits(model, fabric.device)
+        assert_same(logits, _logits(expected, fabric.device))
+        fabric.backward(logits.mean() / 1024)
 
 
 def _on_cpu(model):
     return {key: value.cpu() for key, value in model.state_dict().items()}
 
 
-@pytest.mark.parametrize(("job", "precision"), [("single", "16-true"), ("single", "bf16-true"), ("fsdp3", "bf16-true")])
-def test_transformers(job, precision, tmp_path):
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """A folder in which each of MODELS is saved under its name."""
+    folder = tmp_path_factory.mktemp("pretrained")
     for name, (kind, options) in MODELS.items():
         with seeded(0):
             model = kind(kind.config_class(**options))
             for key, value in model.state_dict().items():
                 if key.endswith("e_score_correction_bias"):
                     value.normal_()
-        model.save_pretrained(tmp_path / name)
-    JOBS[job].run(_as_from_pretrained, tmp_path, precision=precision)
+        model.save_pretrained(folder / name)
+    return folder
+
+
+@cases(list(MODELS))
+@pytest.mark.parametrize(("job", "precision"), [("single", "16-true"), ("single", "bf16-true"), ("fsdp3", "bf16-true")])
+def test_a_model_of_transformers_is_cast_as_from_pretrained_casts_it(job, precision, case, pretrained):
+    case.run(JOBS[job], _as_from_pretrained, pretrained, precision=precision)
 
 
 def test_such_a_model_inside_peft_inside_a_module_of_the_users():

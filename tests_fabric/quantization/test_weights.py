@@ -11,8 +11,9 @@ from torch import nn
 from fabric import Fabric
 from fabric.errors import CheckpointError, ConfigError
 from fabric.strategies import FSDPStrategy, ModelParallelStrategy
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.constructors import as_if_built_empty
-from tests_fabric.helpers.harness import JOBS, Job, assert_close, assert_same, on_gpus, on_ranks
+from tests_fabric.helpers.harness import JOBS, Job, assert_close, assert_same, jobs, on_gpus, on_ranks
 from tests_fabric.quantization.models import (
     BITSANDBYTES,
     FORMATS,
@@ -238,18 +239,30 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path, strict):
     refused(saved("torchao-int8", granularity=ao.PerGroup(32)), quantized_model("torchao-int8"), "'weight.scale'")
 
 
+def _tied():
+    model = quantized_model("torchao-int8")
+    model[1].base.weight = model[0].base.weight
+    return model
+
+
+UNSHARDABLE = {
+    "tied weights": (_tied, "tied"),
+    "trainable 8-bit layer": (lambda: nn.Sequential(bnb.nn.Linear8bitLt(8, 8)), "trains in 8 bits"),
+    "4-bit embedding": (lambda: nn.Sequential(bnb.nn.Embedding4bit(4, 64)), "only linear layers"),
+}
+
+
+def _refused_at_set_up(fabric, build, reason):
+    model = build()
+    with pytest.raises(ConfigError, match=f"{reason}.*Use strategy='ddp'"):
+        fabric.setup(model)
+
+
 @CPU_ONLY
-@on_ranks(["fsdp2"])
-def test_what_fsdp_cannot_shard_is_refused_at_set_up(fabric):
-    tied = quantized_model("torchao-int8")
-    tied[1].base.weight = tied[0].base.weight
-    for model, reason in [
-        (tied, "tied"),
-        (nn.Sequential(bnb.nn.Linear8bitLt(8, 8)), "trains in 8 bits"),
-        (nn.Sequential(bnb.nn.Embedding4bit(4, 64)), "only linear layers"),
-    ]:
-        with pytest.raises(ConfigError, match=f"{reason}.*Use strategy='ddp'"):
-            fabric.setup(model)
+@cases(UNSHARDABLE)
+@jobs(["fsdp2"])
+def test_what_fsdp_cannot_shard_is_refused_at_set_up(job, case):
+    case.run(job, _refused_at_set_up)
 
 
 def _set_up_and_return(fabric):

@@ -10,8 +10,9 @@ from torch import nn
 from fabric import Fabric
 from fabric.errors import UsageError
 from fabric.strategies import DDPStrategy
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.comparing import assert_as_plain, batches, fit, mlp, mse, set_up, sgd
-from tests_fabric.helpers.harness import assert_same, on_ranks, seeded, weights
+from tests_fabric.helpers.harness import assert_same, jobs, on_ranks, seeded, weights
 
 
 def kept_across_a_pass(fabric):
@@ -186,10 +187,16 @@ REPLICATED_ONLY = [
 ]
 
 
-@on_ranks(["ddp2", "ddp3-gloo", "zero3", "fsdp3"])
-def test_loops_match_plain_pytorch(fabric):
-    for loop in EVERYWHERE if fabric.strategy.shards_model else EVERYWHERE + REPLICATED_ONLY:
-        assert_as_plain(fabric, loop)
+@cases(EVERYWHERE + REPLICATED_ONLY)
+@jobs(["ddp2", "ddp3-gloo", "zero3"])
+def test_loops_match_plain_pytorch(job, case):
+    case.run(job, assert_as_plain)
+
+
+@cases(EVERYWHERE)
+@jobs(["fsdp3"])
+def test_loops_on_a_sharded_model_match_plain_pytorch(job, case):
+    case.run(job, assert_as_plain)
 
 
 @pytest.mark.parametrize("bare", [False, True])
@@ -215,20 +222,19 @@ def test_searching_for_unused_parameters_leaves_the_graphs_of_other_outputs(fabr
     assert_as_plain(fabric, a_pass_for_each_output)
 
 
-@on_ranks(["zero2"], precision="16-mixed")
-def test_loops_match_plain_pytorch_under_a_loss_scale(fabric):
-    for loop in [*EVERYWHERE, a_pass_for_each_output]:
-        assert_as_plain(fabric, loop)
+@cases([*EVERYWHERE, a_pass_for_each_output])
+@jobs(["zero2"])
+def test_loops_under_a_loss_scale_match_plain_pytorch(job, case):
+    case.run(job, assert_as_plain, precision="16-mixed")
 
 
+@pytest.mark.parametrize("loop", [step_hooks, private_methods_and_contexts])
 @on_ranks(["single"], precision="16-true")
-def test_hooks_and_methods_see_fp16_parameters_as_they_are(fabric):
-    for loop in (step_hooks, private_methods_and_contexts):
-        assert_as_plain(fabric, loop)
+def test_hooks_and_methods_see_fp16_parameters_as_they_are(fabric, loop):
+    assert_as_plain(fabric, loop)
 
 
-@on_ranks(["zero2"])
-def test_what_would_be_wrong_is_refused(fabric):
+def clipping_before_gradients_are_final(fabric):
     model, optimizer = set_up(fabric, mlp(), torch.optim.Adam)
     ((inputs, targets),) = batches(fabric, 1)
     with fabric.no_backward_sync(model):
@@ -238,9 +244,17 @@ def test_what_would_be_wrong_is_refused(fabric):
         optimizer.step()
     fit(fabric, model, optimizer)
 
+
+def optimizer_that_is_not_set_up(fabric):
     model = fabric.setup_module(mlp())
     with fabric.no_backward_sync(model), pytest.raises(UsageError, match="not set up has stepped.*setup_optimizers"):
         fit(fabric, model, sgd(model.parameters()))
+
+
+@cases([clipping_before_gradients_are_final, optimizer_that_is_not_set_up])
+@jobs(["zero2"])
+def test_what_would_be_wrong_is_refused(job, case):
+    case.run(job)
 
 
 @on_ranks(["ddp2"])

@@ -349,26 +349,56 @@ def test_16_true_steps_on_gradients_that_fp16_cannot_hold():
     assert (model.weight.dtype, model.weight.item()) == (torch.float16, -(2**-10))
 
 
-def test_calls_that_would_be_wrong():
+def _under_a_loss_scale():
+    """A Fabric, a set-up model, and an LBFGS that is not set up."""
     fabric, model = Fabric(accelerator="cpu", precision="16-mixed"), nn.Linear(1, 1)
-    raw, wrapped = torch.optim.LBFGS(model.parameters()), fabric.setup(model)
+    optimizer = torch.optim.LBFGS(model.parameters())
+    return fabric, fabric.setup(model), optimizer
+
+
+def test_a_scaled_backward_needs_an_optimizer():
+    fabric, model, _ = _under_a_loss_scale()
     with pytest.raises(UsageError, match="no optimizer has been set up"):
-        fabric.backward(wrapped(torch.ones(1)).sum())
+        fabric.backward(model(torch.ones(1)).sum())
+
+
+def test_clipping_needs_an_optimizer_that_is_set_up():
+    fabric, model, optimizer = _under_a_loss_scale()
     with pytest.raises(UsageError, match="fabric.setup"):
-        fabric.clip_gradients(wrapped, raw, max_norm=1)
+        fabric.clip_gradients(model, optimizer, max_norm=1)
+
+
+def test_no_backward_sync_needs_the_model_that_set_up_returned():
+    fabric, model, _ = _under_a_loss_scale()
     with pytest.raises(UsageError, match="fabric.setup"):
-        fabric.no_backward_sync(model)
-    optimizer = fabric.setup_optimizers(raw)
-    for limits in ({}, {"max_norm": 1, "clip_val": 1}, {"max_norm": -1}):
-        with pytest.raises(ConfigError, match="max_norm="):
-            fabric.clip_gradients(wrapped, optimizer, **limits)
-    for weight in (-1, float("nan"), "3", torch.ones(2)):
-        with pytest.raises(ConfigError, match="weight="):
-            fabric.backward(wrapped(torch.ones(1)).sum(), weight=weight)
+        fabric.no_backward_sync(model.module)
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"max_norm": 1, "clip_val": 1}, {"max_norm": -1}], ids=["none", "both", "negative"]
+)
+def test_clipping_needs_one_valid_limit(limits):
+    fabric, model, optimizer = _under_a_loss_scale()
+    optimizer = fabric.setup_optimizers(optimizer)
+    with pytest.raises(ConfigError, match="max_norm="):
+        fabric.clip_gradients(model, optimizer, **limits)
+
+
+@pytest.mark.parametrize("weight", [-1, float("nan"), "3", torch.ones(2)], ids=["negative", "nan", "string", "vector"])
+def test_a_weight_that_is_no_count_is_refused(weight):
+    fabric, model, optimizer = _under_a_loss_scale()
+    optimizer = fabric.setup_optimizers(optimizer)
+    with pytest.raises(ConfigError, match="weight="):
+        fabric.backward(model(torch.ones(1)).sum(), weight=weight)
+
+
+def test_lbfgs_is_refused_under_a_loss_scale():
+    fabric, model, optimizer = _under_a_loss_scale()
+    optimizer = fabric.setup_optimizers(optimizer)
 
     def closure():
         optimizer.zero_grad()
-        loss = wrapped(torch.ones(1)).square().sum() / 100
+        loss = model(torch.ones(1)).square().sum() / 100
         fabric.backward(loss)
         return loss
 

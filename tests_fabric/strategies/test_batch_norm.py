@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from fabric import Fabric
 from fabric.errors import MismatchError, OutOfStepError, UsageError
 from fabric.strategies import FSDPStrategy
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.costs import collectives, device_memory, host_waits
 from tests_fabric.helpers.harness import Job, assert_close, assert_same, jobs, on_ranks, seeded, weights
 
@@ -169,9 +170,7 @@ def test_a_compiled_model_is_one_graph(fabric):
     assert_trains_as(fabric, model, small(), [images(5)], 1e-4)
 
 
-@on_ranks(["ddp3"])
-def test_hard_inputs(fabric):
-    rank, share = fabric.global_rank, fabric.strategy.comm.batch_share
+def large_mean_and_channels_last(fabric):
     large = images(5) + 10_000
     layer, plain = fabric.setup(nn.BatchNorm2d(3)), nn.BatchNorm2d(3).double()
     output = layer(own_part(fabric, large).contiguous(memory_format=torch.channels_last))
@@ -179,24 +178,53 @@ def test_hard_inputs(fabric):
     assert_close(output.double(), own_part(fabric, plain(large.double())), 2e-3)
     assert_close(layer.running_var.double(), plain.running_var, 1e-3)
 
-    # Rank 2 has no sample. Then it has a repeat.
-    for rows in (slice(rank, rank + 1), slice(rank % 2, rank % 2 + 1)):
-        model, plain = small(), small()
-        model, optimizer = fabric.setup(model, sgd(model))
-        own = images(2)[rows].to(fabric.device)
-        share.set(1.5 if rank < 2 else 0)
-        fabric.backward((model(own) - 1).square().sum() / 12)
-        optimizer.step()
-        share.set(None)
-        loss_of(plain(images(2))).backward()
-        sgd(plain).step()
-        assert_close(weights(model), weights(plain), 1e-4)
 
+def _step_on_two_samples(fabric, row):
+    """Three ranks take one step, to which the last adds nothing."""
+    share, model, plain = fabric.strategy.comm.batch_share, small(), small()
+    model, optimizer = fabric.setup(model, sgd(model))
+    own = images(2)[row : row + 1].to(fabric.device)
+    share.set(1.5 if fabric.global_rank < 2 else 0)
+    fabric.backward((model(own) - 1).square().sum() / 12)
+    optimizer.step()
+    share.set(None)
+    loss_of(plain(images(2))).backward()
+    sgd(plain).step()
+    assert_close(weights(model), weights(plain), 1e-4)
+
+
+def a_rank_has_no_sample(fabric):
+    _step_on_two_samples(fabric, fabric.global_rank)
+
+
+def a_rank_has_a_repeat(fabric):
+    _step_on_two_samples(fabric, fabric.global_rank % 2)
+
+
+def wrong_number_of_channels(fabric):
+    layer = fabric.setup(nn.BatchNorm2d(3))
     with pytest.raises(RuntimeError, match="3 channels"):
         layer(torch.ones(2, 1, 2, 2, device=fabric.device))
+
+
+def under_torch_func(fabric):
     untracked = fabric.setup(nn.BatchNorm1d(2, track_running_stats=False))
     with pytest.raises(UsageError, match="sync_batchnorm=False"):
         torch.func.grad(lambda x: untracked(x).sum())(torch.eye(2, device=fabric.device))
+
+
+@cases(
+    [
+        large_mean_and_channels_last,
+        a_rank_has_no_sample,
+        a_rank_has_a_repeat,
+        wrong_number_of_channels,
+        under_torch_func,
+    ]
+)
+@jobs(["ddp3"])
+def test_hard_inputs(job, case):
+    case.run(job)
 
 
 def _in_bf16(fabric):

@@ -1,6 +1,7 @@
 """The check that a model whose sequence is split treats each position by itself."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fabric.errors import UsageError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.gpt import LENGTH, batches, gpt, llama, logits_of, loss_of, mesh_job, sgd, train
 from tests_fabric.helpers.harness import assert_same, seeded
 
@@ -66,29 +68,41 @@ def _inputs(fabric, *shape):
     return torch.randn(shape or (2, LENGTH, WIDTH), generator=torch.Generator().manual_seed(1)).to(fabric.device)
 
 
-def _hand_written(fabric):
-    for name, options in MIXING.items():
-        model = fabric.setup(Model(**options))
-        for _ in range(2):
-            refusal = pytest.raises(UsageError, match="model mixes positions outside attention")
-            with refusal, fabric.context_parallel(_inputs(fabric)) as x:
-                model(x)
-                pytest.fail(name)
+def _refused(options, fabric):
+    model = fabric.setup(Model(**options))
+    for _ in range(2):
+        refusal = pytest.raises(UsageError, match="model mixes positions outside attention")
+        with refusal, fabric.context_parallel(_inputs(fabric)) as x:
+            model(x)
+            pytest.fail("The forward was not refused.")
+
+
+def _accepted(options, fabric):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        for options in POSITION_WISE.values():
-            model = fabric.setup(Model(**options))
-            with fabric.context_parallel(_inputs(fabric)) as x:
-                model(x)
-    # An argument that is not split has, by chance, a dimension of the length of a part.
+        model = fabric.setup(Model(**options))
+        with fabric.context_parallel(_inputs(fabric)) as x:
+            model(x)
+
+
+def _argument_that_is_not_split(fabric):
+    """It has, by chance, a dimension of the length of a part."""
     model, rows = fabric.setup(Model()), LENGTH // fabric.world_size
     with fabric.context_parallel(_inputs(fabric, rows, LENGTH, WIDTH)) as x:
         model(x, _inputs(fabric, rows, WIDTH))
 
 
+VERDICTS = {
+    **{f"refused: {name}": partial(_refused, options) for name, options in MIXING.items()},
+    **{f"accepted: {name}": partial(_accepted, options) for name, options in POSITION_WISE.items()},
+    "accepted: an argument that is not split": _argument_that_is_not_split,
+}
+
+
+@cases(VERDICTS)
 @pytest.mark.parametrize(("mesh", "precision"), [("context=3", "32-true"), ("context=2", "bf16-mixed")])
-def test_a_model_is_refused_if_and_only_if_it_mixes_or_numbers_positions(mesh, precision):
-    mesh_job(mesh).run(_hand_written, precision=precision)
+def test_a_model_is_refused_if_and_only_if_it_mixes_or_numbers_positions(mesh, precision, case):
+    case.run(mesh_job(mesh), precision=precision)
 
 
 def _table_of_zeros(fabric):
@@ -132,8 +146,11 @@ def _no_trace(fabric):
     assert_same(*gradients)
 
 
-def test_the_checked_step_is_like_any_other_and_a_table_of_zeros_is_found_once_it_has_trained():
+def test_the_checked_step_is_like_any_other():
     mesh_job("context=2").run(_no_trace, precision="bf16-mixed")
+
+
+def test_a_table_of_zeros_is_found_once_it_has_trained():
     mesh_job("context=2").run(_table_of_zeros)
 
 

@@ -1,6 +1,7 @@
 """Sequences that are split among ranks."""
 
 import copy
+import tempfile
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fabric.errors import ConfigError, UsageError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.gpt import (
     LENGTH,
     ROWS,
@@ -64,39 +66,49 @@ def checkpointed(model, reentrant):
     return model
 
 
-def _train_each(fabric, cases):
-    return [trained(fabric, *case) for case in cases]
+def _train(fabric, build, data, forward):
+    return trained(fabric, build(), list(data()), forward)
 
 
-def assert_as_one_process(mesh, build):
-    def cases():
-        return [(model, list(data()), forward) for model, data, forward in build()]
-
-    expected = [trained_plainly(*case) for case in cases()]
-    assert_close(mesh_job(mesh).run(_train_each, cases())[0], expected, 2e-5)
+def assert_as_one_process(case):
+    build, data, forward = case.value
+    expected = trained_plainly(build(), list(data()), forward)
+    assert_close(case.run(mesh_job("context=3"), _train)[0], expected, 2e-5)
 
 
-def test_masks_checkpoints_and_few_key_value_heads_of_a_hand_written_model():
-    def build():
-        yield gpt(), padded, with_key_mask
-        yield gpt(), batches, with_whole_bias
-        yield from ((gpt(kv_heads=heads), batches, logits_of) for heads in (1, 2))
-        yield from ((checkpointed(gpt(), reentrant), batches, logits_of) for reentrant in (False, True))
+HAND_WRITTEN = {
+    "key mask": (gpt, padded, with_key_mask),
+    "whole bias": (gpt, batches, with_whole_bias),
+    "one key-value head": (partial(gpt, kv_heads=1), batches, logits_of),
+    "two key-value heads": (partial(gpt, kv_heads=2), batches, logits_of),
+    "checkpoint": (lambda: checkpointed(gpt(), False), batches, logits_of),
+    "reentrant checkpoint": (lambda: checkpointed(gpt(), True), batches, logits_of),
+}
 
-    assert_as_one_process("context=3", build)
+
+@cases(HAND_WRITTEN)
+def test_a_hand_written_model_trains_as_in_one_process(case):
+    assert_as_one_process(case)
 
 
-def test_padding_packed_documents_and_checkpoints_of_transformers():
-    def build():
-        recomputed = llama()
-        recomputed.gradient_checkpointing_enable()
-        yield llama(), padded, with_attention_mask
-        yield llama(use_cache=False), packed, logits_of
-        yield llama(use_cache=True), packed, logits_of
-        yield recomputed, packed, logits_of
-        yield llama(is_causal=False), padded, with_attention_mask
+def _recomputed_llama():
+    model = llama()
+    model.gradient_checkpointing_enable()
+    return model
 
-    assert_as_one_process("context=3", build)
+
+LLAMAS = {
+    "padding": (llama, padded, with_attention_mask),
+    "packed documents": (partial(llama, use_cache=False), packed, logits_of),
+    "packed documents and a cache": (partial(llama, use_cache=True), packed, logits_of),
+    "packed documents and checkpoints": (_recomputed_llama, packed, logits_of),
+    "padding and no causal mask": (partial(llama, is_causal=False), padded, with_attention_mask),
+}
+
+
+@cases(LLAMAS)
+def test_a_model_of_transformers_trains_as_in_one_process(case):
+    assert_as_one_process(case)
 
 
 def _multimodal_gemma3():
@@ -112,8 +124,8 @@ def _body_and_then_head(model, tokens, positions):
     return model.lm_head(model.model(input_ids=tokens, position_ids=positions).last_hidden_state)
 
 
-def _with_windows(fabric, cases):
-    for model, data, forward in cases:
+def _with_windows(fabric, runs):
+    for model, data, forward in runs:
         expected = trained_plainly(copy.deepcopy(model), data, forward)
         assert_close(trained(fabric, model, data, forward), expected, 1e-4)
 
@@ -122,11 +134,11 @@ def _with_windows(fabric, cases):
 def test_sliding_windows(mesh):
     mistral = partial(llama, "Mistral", sliding_window=5)
     qwen = partial(llama, "Qwen3", use_sliding_window=True, sliding_window=3, max_window_layers=1)
-    cases = [(build(), list(batches()), logits_of) for build in (mistral, gemma3, qwen, _multimodal_gemma3)]
-    cases += [(build(), list(padded()), with_attention_mask) for build in (mistral, gemma3)]
-    cases += [(build(use_cache=False), list(packed()), logits_of) for build in (mistral, gemma3)]
-    cases += [(gemma3(), list(batches()), _body_and_then_head)]
-    mesh_job(mesh).run(_with_windows, cases)
+    runs = [(build(), list(batches()), logits_of) for build in (mistral, gemma3, qwen, _multimodal_gemma3)]
+    runs += [(build(), list(padded()), with_attention_mask) for build in (mistral, gemma3)]
+    runs += [(build(use_cache=False), list(packed()), logits_of) for build in (mistral, gemma3)]
+    runs += [(gemma3(), list(batches()), _body_and_then_head)]
+    mesh_job(mesh).run(_with_windows, runs)
 
 
 def _train_compiled(fabric, model, data, how):
@@ -200,58 +212,125 @@ def test_a_part_with_no_labels_counts_for_nothing(precision, tolerance):
     assert first_loss != first_loss and norm == pytest.approx(expected, rel=tolerance)
 
 
-def _refusals(fabric, path):
-    batch = fabric.to_device(next(batches()))
+def _batch(fabric):
+    return fabric.to_device(next(batches()))
 
-    def refused(message, forward, data=batch, error=UsageError):
-        with pytest.raises(error, match=message), fabric.context_parallel(data) as part:
-            forward(*part)
 
-    model, ones = fabric.setup(gpt()), partial(torch.ones, device=fabric.device)
-    optimizer = fabric.setup_optimizers(sgd(model))
-    no_attention, odd_heads = fabric.setup(nn.Embedding(24, 2)), fabric.setup(gpt(heads=3, kv_heads=3))
-    encoder = fabric.setup(nn.TransformerEncoderLayer(2, 2, 2, batch_first=True))
-    refused("does not divide the sequence length 7", print, [ones(2, 7)], ConfigError)
-    refused(r"data\[1\] has shape \[12\]", print, [batch[0], ones(ROWS)], ConfigError)
-    refused("of one length", print, [ones(2, 4), ones(2, 6)], ConfigError)
-    refused("takes `position_ids` and was given none", lambda tokens, *_: model(tokens))
-    refused("never called scaled_dot_product_attention", lambda tokens, *_: no_attention(tokens))
-    refused("open already", lambda *_: fabric.context_parallel(batch).__enter__())
-    refused("cannot be saved", lambda *_: fabric.save(path, {"model": model, "optimizer": optimizer}))
-    with fabric.context_parallel(batch) as (tokens, positions, labels):
+def _ones(fabric, *shape):
+    return torch.ones(shape, device=fabric.device)
+
+
+def _refused(fabric, message, forward, data=None, error=UsageError):
+    with pytest.raises(error, match=message), fabric.context_parallel(data or _batch(fabric)) as part:
+        forward(*part)
+
+
+def length_that_does_not_divide(fabric):
+    _refused(fabric, "does not divide the sequence length 7", print, [_ones(fabric, 2, 7)], ConfigError)
+
+
+def tensor_without_a_sequence(fabric):
+    _refused(fabric, r"data\[1\] has shape \[12\]", print, [_batch(fabric)[0], _ones(fabric, ROWS)], ConfigError)
+
+
+def two_lengths(fabric):
+    _refused(fabric, "of one length", print, [_ones(fabric, 2, 4), _ones(fabric, 2, 6)], ConfigError)
+
+
+def no_positions(fabric):
+    model = fabric.setup(gpt())
+    _refused(fabric, "takes `position_ids` and was given none", lambda tokens, *_: model(tokens))
+
+
+def no_attention(fabric):
+    model = fabric.setup(nn.Embedding(24, 2))
+    _refused(fabric, "never called scaled_dot_product_attention", lambda tokens, *_: model(tokens))
+
+
+def block_inside_a_block(fabric):
+    _refused(fabric, "open already", lambda *_: fabric.context_parallel(_batch(fabric)).__enter__())
+
+
+def save_inside_the_block(fabric):
+    model = fabric.setup(gpt())
+    state = {"model": model, "optimizer": fabric.setup_optimizers(sgd(model))}
+    with tempfile.TemporaryDirectory() as folder:
+        path = fabric.broadcast(f"{folder}/inside")
+        _refused(fabric, "cannot be saved", lambda *_: fabric.save(path, state))
+
+
+def backward_after_the_block(fabric):
+    model = fabric.setup(gpt())
+    with fabric.context_parallel(_batch(fabric)) as (tokens, positions, labels):
         loss = loss_of(model(tokens, positions), labels)
     with pytest.raises(UsageError, match="inside fabric.context_parallel"):
         loss.backward()
-    refused(r"mask of shape \[1, 1, 6, 6\]", lambda tokens, positions, _: model(tokens, positions, ones(6, 6)))
-    refused("does not divide the 3 attention head", lambda tokens, positions, _: odd_heads(tokens, positions))
-    refused("nn.MultiheadAttention", encoder, [ones(1, 4, 2)])
-    refused("Cross-attention", lambda *_: F.scaled_dot_product_attention(*[ones(1, 2, 7, 2)] * 3))
 
 
-def test_what_would_be_silently_wrong_is_refused(tmp_path):
-    mesh_job("context=2").run(_refusals, tmp_path / "inside")
+def mask_of_one_part(fabric):
+    model, mask = fabric.setup(gpt()), _ones(fabric, 6, 6)
+    _refused(fabric, r"mask of shape \[1, 1, 6, 6\]", lambda tokens, positions, _: model(tokens, positions, mask))
 
 
-def _refusals_of_transformers(fabric, cases):
-    for message, model, names in cases:
-        model = fabric.setup(model)
-        with (
-            pytest.raises(UsageError, match=message),
-            fabric.context_parallel(fabric.to_device(next(packed()))) as part,
-        ):
-            model(**dict(zip(names, part, strict=False)))
+def heads_that_do_not_divide(fabric):
+    model = fabric.setup(gpt(heads=3, kv_heads=3))
+    _refused(fabric, "does not divide the 3 attention head", lambda tokens, positions, _: model(tokens, positions))
 
 
-def test_transformers_models_that_cannot_be_split_are_refused():
+def multihead_attention(fabric):
+    encoder = fabric.setup(nn.TransformerEncoderLayer(2, 2, 2, batch_first=True))
+    _refused(fabric, "nn.MultiheadAttention", encoder, [_ones(fabric, 1, 4, 2)])
+
+
+def cross_attention(fabric):
+    _refused(fabric, "Cross-attention", lambda *_: F.scaled_dot_product_attention(*[_ones(fabric, 1, 2, 7, 2)] * 3))
+
+
+SILENTLY_WRONG = [
+    length_that_does_not_divide,
+    tensor_without_a_sequence,
+    two_lengths,
+    no_positions,
+    no_attention,
+    block_inside_a_block,
+    save_inside_the_block,
+    backward_after_the_block,
+    mask_of_one_part,
+    heads_that_do_not_divide,
+    multihead_attention,
+    cross_attention,
+]
+
+
+@cases(SILENTLY_WRONG)
+def test_what_would_be_silently_wrong_is_refused(case):
+    case.run(mesh_job("context=2"))
+
+
+def _refuse_model(fabric, name, models):
+    message, model, names = models[name]
+    model = fabric.setup(model)
+    with pytest.raises(UsageError, match=message), fabric.context_parallel(fabric.to_device(next(packed()))) as part:
+        model(**dict(zip(names, part, strict=False)))
+
+
+@pytest.fixture(scope="module")
+def unsplittable():
+    """The message, the model, and the arguments that it is given."""
     peft, usual = pytest.importorskip("peft"), ["input_ids", "position_ids"]
     lora = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM"))
     classifier = pytest.importorskip("transformers").LlamaForSequenceClassification(llama(pad_token_id=0).config)
-    cases = [
-        ("classifies a whole sequence", peft.get_peft_model(classifier, peft.LoraConfig(task_type="SEQ_CLS")), usual),
-        ("positions of packed documents", llama(is_causal=False), usual),
-        ("given `labels`", llama(), [*usual, "labels"]),
-        ("was given none", lora, ["input_ids"]),
-        ("attn_implementation='sdpa'", llama(attn_implementation="eager"), usual),
-        ("sliding_window=8", llama(sliding_window=8), usual),
-    ]
-    mesh_job("context=2").run(_refusals_of_transformers, cases)
+    classifier = peft.get_peft_model(classifier, peft.LoraConfig(task_type="SEQ_CLS"))
+    return {
+        "classifier": ("classifies a whole sequence", classifier, usual),
+        "packed and not causal": ("positions of packed documents", llama(is_causal=False), usual),
+        "labels": ("given `labels`", llama(), [*usual, "labels"]),
+        "no positions": ("was given none", lora, ["input_ids"]),
+        "eager attention": ("attn_implementation='sdpa'", llama(attn_implementation="eager"), usual),
+        "sliding window": ("sliding_window=8", llama(sliding_window=8), usual),
+    }
+
+
+@cases(["classifier", "packed and not causal", "labels", "no positions", "eager attention", "sliding window"])
+def test_transformers_models_that_cannot_be_split_are_refused(case, unsplittable):
+    case.run(mesh_job("context=2"), _refuse_model, unsplittable)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fabric import Fabric
 from fabric.errors import ConfigError, MismatchError, UsageError
 from fabric.strategies import FSDPStrategy
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.comparing import Plain, assert_as_plain, batches, fit, mlp, mse, set_up
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.harness import (
@@ -18,6 +19,7 @@ from tests_fabric.helpers.harness import (
     JOBS,
     Job,
     assert_same,
+    jobs,
     lm_loss,
     on_ranks,
     seeded,
@@ -28,7 +30,6 @@ from tests_fabric.helpers.harness import (
 )
 
 FSDP = ["fsdp3", "hybrid2x2"]
-PRECISIONS = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 
 
 class Routed(nn.Module):
@@ -164,11 +165,18 @@ LOOPS = [
 ]
 
 
-@PRECISIONS
-@on_ranks(FSDP)
-def test_loops_that_are_made_right(fabric, precision):
-    for loop in LOOPS:
-        assert_as_plain(fabric, loop)
+@cases(LOOPS)
+@pytest.mark.parametrize(
+    ("job", "precision"),
+    [
+        ("fsdp3", "32-true"),
+        ("fsdp3", "bf16-mixed"),
+        ("hybrid2x2", "32-true"),
+        pytest.param("hybrid2x2", "bf16-mixed", marks=pytest.mark.slow),
+    ],
+)
+def test_loops_that_are_made_right(job, precision, case):
+    case.run(JOBS[job], assert_as_plain, precision=precision)
 
 
 def _between_forward_and_backward(fabric):
@@ -253,33 +261,58 @@ class Probed(nn.Linear):
 
 
 @on_ranks(["fsdp2"])
-def test_what_cannot_be_made_right_is_named(fabric):
-    ((inputs, _),) = batches(fabric, 1)
-
-    def refused(message, model, loss):
-        model = fabric.setup_module(model)
-        with pytest.raises(UsageError, match=message):
-            fabric.backward(loss(model))
-
-    def slope(model):
-        return torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)[0].sum()
-
+def test_a_step_after_a_bare_backward_of_a_loss_kept_aside_is_refused(fabric):
     model, optimizer = set_up(fabric, Routed())
-    model(inputs)
+    model(next(batches(fabric))[0])
     model.loss.backward()
     with pytest.raises(UsageError, match="went round them"):
         optimizer.step()
 
-    refused("torch.func .*full_parameters", mlp(), lambda model: torch.func.jvp(model, (inputs,), (inputs,)))
-    refused("went round them", nn.Sequential(Probed(), Probed()), lambda model: model(inputs).sum() + model[1].loss)
-    refused("penalty.*full_parameters", mlp(), lambda model: model(inputs).sum() + model[0].weight.square().sum())
-    refused("penalty.*full_parameters", mlp(), lambda model: model[0].weight.square().sum().full_tensor())
-    refused("gradient penalty.*full_parameters", mlp(), slope)
-    refused(
-        "gradients of FSDP's shards",
-        mlp(),
-        lambda model: torch.autograd.grad(model(inputs.detach()).sum(), list(model.parameters()), allow_unused=True),
-    )
+
+def _probed():
+    return nn.Sequential(Probed(), Probed())
+
+
+def _slope(model, x):
+    return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0].sum()
+
+
+def _gradients_of_shards(model, x):
+    return torch.autograd.grad(model(x).sum(), list(model.parameters()), allow_unused=True)
+
+
+REFUSED_LOSSES = {
+    "torch.func": ("torch.func .*full_parameters", mlp, lambda model, x: torch.func.jvp(model, (x,), (x,))),
+    "a layer that only a loss kept aside uses": (
+        "went round them",
+        _probed,
+        lambda model, x: model(x).sum() + model[1].loss,
+    ),
+    "weight penalty": (
+        "penalty.*full_parameters",
+        mlp,
+        lambda model, x: model(x).sum() + model[0].weight.square().sum(),
+    ),
+    "gathered weight penalty": (
+        "penalty.*full_parameters",
+        mlp,
+        lambda model, x: model[0].weight.square().sum().full_tensor(),
+    ),
+    "gradient penalty": ("gradient penalty.*full_parameters", mlp, _slope),
+    "autograd.grad of shards": ("gradients of FSDP's shards", mlp, _gradients_of_shards),
+}
+
+
+def _refuse_loss(fabric, message, build, loss):
+    model, (inputs, _) = fabric.setup_module(build()), next(batches(fabric))
+    with pytest.raises(UsageError, match=message):
+        fabric.backward(loss(model, inputs))
+
+
+@cases(REFUSED_LOSSES)
+@jobs(["fsdp2"])
+def test_a_loss_that_cannot_be_made_right_is_named(job, case):
+    case.run(job, _refuse_loss)
 
 
 @on_ranks(["fsdp3", "tp2", "zero3"])
@@ -335,27 +368,40 @@ def test_weighted_accumulation_with_16_bit_parameters(precision, dtype):
         Job(strategy, 3).run(_accumulate, precision=precision)
 
 
-@on_ranks(["fsdp2"])
-def test_what_fsdp_would_undo_or_miss_is_named(fabric):
-    ((inputs, _),) = batches(fabric, 1)
-    model, optimizer = set_up(fabric, mlp())
-    fit(fabric, model, optimizer)
-
+def data_assigned_before_a_step(fabric, model, optimizer):
     model[0].weight.data = model[0].weight.data.clamp(-0.1, 0.1)
     with pytest.raises(UsageError, match=r"p.data.copy_\(new\)"):
         fit(fabric, model, optimizer)
 
+
+def data_assigned_before_a_state_dict(fabric, model, optimizer):
     model[0].weight.data = model[0].weight.data.clamp(-0.1, 0.1)
     with pytest.raises(UsageError, match="full_parameters"):
         model.state_dict()
+    model.state_dict()  # the model is usable again
 
+
+def state_loaded_with_assign(fabric, model, optimizer):
     model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()}, assign=True)
     with pytest.raises(ConfigError, match="assign=True"):
         fabric.setup_optimizers(torch.optim.SGD(model.parameters()))
 
+
+def parameter_replaced(fabric, model, optimizer):
     model[4].bias = nn.Parameter(torch.ones(1, device=fabric.device))
     with pytest.raises(UsageError, match="Linear.bias was replaced"):
-        model(inputs)
+        model(next(batches(fabric))[0])
+
+
+def _after_training(fabric, change):
+    model, optimizer = set_up(fabric, mlp())
+    change(fabric, fit(fabric, model, optimizer), optimizer)
+
+
+@cases([data_assigned_before_a_step, data_assigned_before_a_state_dict, state_loaded_with_assign, parameter_replaced])
+@jobs(["fsdp2"])
+def test_what_fsdp_would_undo_or_miss_is_named(job, case):
+    case.run(job, _after_training)
 
 
 @pytest.mark.cpu_only("the simulator has no sparse tensors")

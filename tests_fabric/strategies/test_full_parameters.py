@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fabric.errors import ConfigError, UsageError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.comparing import Plain, assert_as_plain
 from tests_fabric.helpers.costs import collectives
 from tests_fabric.helpers.gpt import llama, mesh_job
@@ -18,6 +20,7 @@ from tests_fabric.helpers.harness import (
     XLA_FSDP,
     assert_close,
     assert_same,
+    jobs,
     lm_loss,
     on_ranks,
     seeded,
@@ -80,10 +83,10 @@ def gradient_penalty(fabric):
     return _train(fabric, *_set_up(fabric), loss)
 
 
-@on_ranks(EVERY_KIND)
-def test_edits_and_penalties(fabric):
-    for loop in (edits, weight_penalty, gradient_penalty):
-        assert_as_plain(fabric, loop)
+@cases([edits, weight_penalty, gradient_penalty])
+@jobs(EVERY_KIND)
+def test_a_loop_with_the_block_trains_as_in_one_process(job, case):
+    case.run(job, assert_as_plain)
 
 
 @on_ranks(["fsdp3", "tp2x2"], precision="16-mixed")
@@ -132,33 +135,65 @@ def test_a_forward_sends_nothing_and_the_block_keeps_nothing(fabric, precision, 
     assert_same(weights(model), before)
 
 
-@on_ranks(["fsdp2", "tp2"])
-def test_what_the_block_cannot_do_is_refused_and_harms_nothing(fabric):
-    (model, optimizer), batch = _set_up(fabric), share(fabric, token_batches(1)[0])
-    layer, earlier_loss = model.blocks[0].up, lm_loss(model, *batch)
-    shard = layer.weight
-    for message, module, action in (
-        ("A backward pass cannot", model, lambda: fabric.backward(earlier_loss)),
-        ("A backward pass cannot", model, lambda: fabric.backward(layer.weight.sum())),
-        (r"optimizer.step\(\) cannot", model, optimizer.step),
-        (r"zero_grad\(\) cannot", model, lambda: model.zero_grad()),
-        ("only that part can run", layer, lambda: lm_loss(model, *batch)),
-        ("'blocks.0.up.bias' was replaced", layer, lambda: setattr(layer, "bias", nn.Parameter(layer.bias + 1))),
-        ("resized", layer, lambda: setattr(layer.weight, "data", layer.weight.data[:2])),
-        ("a variable from before the block", model, lambda: shard.data.mul_(2)),
-        ("but got a SGD", optimizer, None),
-    ):
-        with pytest.raises(UsageError, match=message), fabric.full_parameters(module):
-            action()
-    assert_close(weights(_train(fabric, model, optimizer)), weights(_train(Plain(), *_set_up(Plain()))))
+# The message, what the block is given, and what happens inside it.
+REFUSED_INSIDE = {
+    "backward of an earlier loss": ("A backward pass cannot", "model", lambda run: run.fabric.backward(run.loss)),
+    "backward of a weight": (
+        "A backward pass cannot",
+        "model",
+        lambda run: run.fabric.backward(run.layer.weight.sum()),
+    ),
+    "step": (r"optimizer.step\(\) cannot", "model", lambda run: run.optimizer.step()),
+    "zero_grad": (r"zero_grad\(\) cannot", "model", lambda run: run.model.zero_grad()),
+    "forward of more than the part": ("only that part can run", "layer", lambda run: lm_loss(run.model, *run.batch)),
+    "replaced parameter": (
+        "'blocks.0.up.bias' was replaced",
+        "layer",
+        lambda run: setattr(run.layer, "bias", nn.Parameter(run.layer.bias + 1)),
+    ),
+    "resized parameter": ("resized", "layer", lambda run: setattr(run.layer.weight, "data", run.layer.weight.data[:2])),
+    "edit of an earlier variable": ("a variable from before the block", "model", lambda run: run.shard.data.mul_(2)),
+    "not a module": ("but got a SGD", "optimizer", None),
+}
+ONE_OF_EACH_AXIS = pytest.mark.parametrize("job", ["fsdp2", pytest.param("tp2", marks=pytest.mark.slow)])
 
+
+def _refuse_and_train(fabric, message, given, action, expected):
+    (model, optimizer), batch = _set_up(fabric), share(fabric, token_batches(1)[0])
+    run = SimpleNamespace(fabric=fabric, model=model, optimizer=optimizer, batch=batch, layer=model.blocks[0].up)
+    run.loss = lm_loss(model, *batch)
+    run.shard = run.layer.weight
+    with pytest.raises(UsageError, match=message), fabric.full_parameters(getattr(run, given)):
+        action(run)
+    assert_close(weights(_train(fabric, model, optimizer)), expected)
+
+
+@cases(REFUSED_INSIDE)
+@ONE_OF_EACH_AXIS
+def test_what_the_block_cannot_do_is_refused_and_harms_nothing(job, case):
+    case.run(JOBS[job], _refuse_and_train, weights(_train(Plain(), *_set_up(Plain()))))
+
+
+def optimizer_of_the_copies(fabric):
+    model, _ = _set_up(fabric)
     with fabric.full_parameters(model):
         temporary = list(model.parameters())
-        loss = checkpoint(layer.forward, model.embed(batch[0]), use_reentrant=False).sum()
     with pytest.raises(ConfigError, match="temporary copies"):
         fabric.setup_optimizers(torch.optim.SGD(temporary))
+
+
+def recomputed_forward(fabric):
+    (model, _), (tokens, _) = _set_up(fabric), share(fabric, token_batches(1)[0])
+    with fabric.full_parameters(model):
+        loss = checkpoint(model.blocks[0].up.forward, model.embed(tokens), use_reentrant=False).sum()
     with pytest.raises(UsageError, match="cannot use activation checkpointing"):
         fabric.backward(loss)
+
+
+@cases([optimizer_of_the_copies, recomputed_forward])
+@ONE_OF_EACH_AXIS
+def test_what_needs_the_whole_parameters_after_the_block_is_refused(job, case):
+    case.run(JOBS[job])
 
 
 @on_ranks(["tp2"])

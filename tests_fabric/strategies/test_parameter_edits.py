@@ -1,12 +1,14 @@
 """Edits of sharded parameters: right inside `full_parameters`, and outside it an error that names that call."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from fabric.errors import UsageError
+from tests_fabric.helpers.cases import cases
 from tests_fabric.helpers.gpt import VOCABULARY, batches, gpt, llama, logits_of, loss_of, mesh_job, sgd
 from tests_fabric.helpers.harness import JOBS, assert_close, command, seeded, share, weights, whole
 
@@ -25,44 +27,57 @@ def one_element(weight):
     weight[-1, 2] += 1
 
 
-ROW_WRITES = [
-    mean_for_new_rows,
-    copy_a_row,
-    one_element,
-    lambda weight: weight.data[7].zero_(),
-    lambda weight: weight.narrow(0, 2, 3).mul_(2),
-    lambda weight: weight.detach().chunk(3)[1].fill_(0.5),
-    lambda weight: weight.view(-1)[:3].neg_(),
-    lambda weight: nn.init.ones_(weight[3:5].T),
-]
+ROW_WRITES = {
+    "mean for new rows": mean_for_new_rows,
+    "copy a row": copy_a_row,
+    "one element": one_element,
+    "zero a row": lambda weight: weight.data[7].zero_(),
+    "narrow": lambda weight: weight.narrow(0, 2, 3).mul_(2),
+    "chunk": lambda weight: weight.detach().chunk(3)[1].fill_(0.5),
+    "flat view": lambda weight: weight.view(-1)[:3].neg_(),
+    "init of a transposed slice": lambda weight: nn.init.ones_(weight[3:5].T),
+}
 
 
-def _row_writes(fabric):
-    model, plain = fabric.setup(gpt()), gpt().to(fabric.device)
+@torch.no_grad()
+def _write_rows(write, fabric, model, plain):
     shard, expected = model.blocks[0].up.weight, plain.blocks[0].up.weight
-    with torch.no_grad():
-        for write in ROW_WRITES:
-            with pytest.raises(UsageError, match=r"'blocks.0.up.weight' is sharded.*full_parameters"):
-                write(shard)
-            with fabric.full_parameters(model):
-                write(model.blocks[0].up.weight)
-            write(expected)
-            assert_close(whole(shard), expected)
-        with pytest.raises(UsageError, match="full_parameters"):
-            nn.init.normal_(shard[:2])
+    with pytest.raises(UsageError, match=r"'blocks.0.up.weight' is sharded.*full_parameters"):
+        write(shard)
+    with fabric.full_parameters(model):
+        write(model.blocks[0].up.weight)
+    write(expected)
+    assert_close(whole(shard), expected)
 
-        shard[:, 1].zero_()  # a column is a view of each rank's own shard
-        expected[:, 1] = 0
-        assert_close(whole(shard[2:5] * 2), expected[2:5] * 2)
-        assert_close(whole(shard[2].clone().add_(1)), expected[2] + 1)
-        assert shard[2].full_tensor().tolist() == expected[2].tolist() and shard[2, 3].item() == expected[2, 3].item()
-        assert "tensor" in repr(shard[2])
 
+@torch.no_grad()
+def _draw_rows(fabric, model, plain):
+    with pytest.raises(UsageError, match="full_parameters"):
+        nn.init.normal_(model.blocks[0].up.weight[:2])
+
+
+@torch.no_grad()
+def _write_a_column_and_read_rows(fabric, model, plain):
+    shard, expected = model.blocks[0].up.weight, plain.blocks[0].up.weight
+    shard[:, 1].zero_()  # a column is a view of each rank's own shard
+    expected[:, 1] = 0
+    assert_close(whole(shard[2:5] * 2), expected[2:5] * 2)
+    assert_close(whole(shard[2].clone().add_(1)), expected[2] + 1)
+    assert shard[2].full_tensor().tolist() == expected[2].tolist() and shard[2, 3].item() == expected[2, 3].item()
+    assert "tensor" in repr(shard[2])
+    assert_close(whole(shard), expected)
+
+
+def _write_rows_of_a_gradient(fabric, model, plain):
+    fabric.backward(logits_of(model, *share(fabric, next(batches())[:2])).sum())
+    with pytest.raises(UsageError, match="This gradient is sharded"):
+        model.blocks[0].up.weight.grad[:5].zero_()
+
+
+def _assign_data(fabric, model, plain):
+    shard, expected = model.blocks[0].up.weight, plain.blocks[0].up.weight
     inputs = share(fabric, next(batches())[:2])
     fabric.backward(logits_of(model, *inputs).sum())
-    with pytest.raises(UsageError, match="This gradient is sharded"):
-        shard.grad[:5].zero_()
-
     with fabric.full_parameters(model):
         model.blocks[0].up.weight.data = expected.data = expected.data * 2
     assert_close(weights(model), weights(plain))
@@ -71,9 +86,30 @@ def _row_writes(fabric):
         model(*inputs)
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-def test_writes_to_some_rows(mesh):
-    mesh_job(mesh).run(_row_writes)
+EDITS = {
+    **{name: partial(_write_rows, write) for name, write in ROW_WRITES.items()},
+    "random rows": _draw_rows,
+    "a column, and reading rows": _write_a_column_and_read_rows,
+    "rows of a gradient": _write_rows_of_a_gradient,
+    "assignment to data": _assign_data,
+}
+
+
+def _beside_a_plain_model(fabric, edit):
+    edit(fabric, fabric.setup(gpt()), gpt().to(fabric.device))
+
+
+@cases(EDITS)
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        "shard=3",
+        pytest.param("tensor=2", marks=pytest.mark.slow),
+        pytest.param("shard=2,tensor=2", marks=pytest.mark.slow),
+    ],
+)
+def test_writes_to_a_part_of_a_parameter(mesh, case):
+    case.run(mesh_job(mesh), _beside_a_plain_model)
 
 
 def _run_edit(fabric, edit):
