@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 
@@ -55,6 +56,12 @@ def pytest_configure(config):
         if not gpu_count():
             raise pytest.UsageError("--on-gpus needs GPUs. For simulated ones, see tests_fabric/gpusim/README.md.")
         os.environ["TEST_ON_GPUS"] = "1"
+
+
+def pytest_collection_finish():
+    # A full collection would visit all that the test files have imported. That takes most of a second in a forked
+    # rank, which must copy each page that it visits.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
