@@ -8,7 +8,16 @@ from torch.distributed import ProcessGroup, ReduceOp
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-__all__ = ["_DEVICE", "_PATH", "CollectibleGroup", "LRScheduler", "Optimizable", "ProcessGroup", "ReduceOp", "Steppable"]
+__all__ = [
+    "_DEVICE",
+    "_PATH",
+    "CollectibleGroup",
+    "LRScheduler",
+    "Optimizable",
+    "ProcessGroup",
+    "ReduceOp",
+    "Steppable",
+]
 
 CollectibleGroup: TypeAlias = ProcessGroup
 Optimizable: TypeAlias = Optimizer

@@ -76,7 +76,9 @@ _NAMES = {
     ),
     "fabric.utilities.seed": ("pl_worker_init_function reset_seed seed_everything"),
     "fabric.utilities.throughput": ("Throughput ThroughputMonitor get_available_flops measure_flops"),
-    "fabric.utilities.types": ("CollectibleGroup LRScheduler Optimizable ProcessGroup ReduceOp Steppable _DEVICE _PATH"),
+    "fabric.utilities.types": (
+        "CollectibleGroup LRScheduler Optimizable ProcessGroup ReduceOp Steppable _DEVICE _PATH"
+    ),
     "fabric.utilities.warnings": ("PossibleUserWarning disable_possible_user_warnings"),
     "fabric.wrappers": ("_FabricDataLoader _FabricModule _FabricOptimizer _unwrap_objects is_wrapped"),
 }

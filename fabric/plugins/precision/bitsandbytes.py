@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 from fabric._core.config.optional import installed_version, require
@@ -64,6 +66,7 @@ class BitsandbytesPrecision(Precision):
         self.ignore_modules = set(ignore_modules or ())
         self._matched: set[str] = set()
         """Those of `ignore_modules` that a model has had. Another model of the same job may lack them."""
+        self._before_first_forward: WeakSet[nn.Module] = WeakSet()
 
     @override
     def __eq__(self, other: object) -> bool:
@@ -91,7 +94,17 @@ class BitsandbytesPrecision(Precision):
                 f"{self!r} can quantize no layer of {type(module).__name__}. It takes only a plain nn.Linear that is "
                 "not tied or ignored. For others, such as GPT-2's Conv1D, use transformers' quantization_config."
             )
+        self._before_first_forward.add(module)
         return module
+
+    @override
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """The first one also adapts bitsandbytes' `StableEmbedding`, which litgpt puts into a model after set-up."""
+        while not torch.compiler.is_compiling() and self._before_first_forward:
+            for layer in self._before_first_forward.pop().modules():
+                if is_bitsandbytes(layer, "StableEmbedding"):
+                    layer.get_submodule("norm").register_forward_pre_hook(_cast_to_weight_dtype)
+        return super().forward_context()
 
     def _layers_to_quantize(self, module: Any) -> list[nn.Linear]:
         linear = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
@@ -144,6 +157,11 @@ class BitsandbytesPrecision(Precision):
             change_class(layer, Linear4bit(*sizes, compute_dtype=self.dtype, device="meta", **options))
             weight = Params4bit(values, requires_grad=False, module=layer, **options)
         parameter_slots(layer)["weight"] = weight
+
+
+def _cast_to_weight_dtype(norm: Any, args: tuple[Tensor]) -> Tensor:
+    """A `StableEmbedding` gives its norm an input in torch's default dtype, which 16-bit weights cannot take."""
+    return args[0].to(norm.weight.dtype)
 
 
 def _layers_of_adapters(module: nn.Module) -> set[nn.Module]:

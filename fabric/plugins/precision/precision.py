@@ -219,7 +219,8 @@ class Precision:
             return nullcontext()
         return _precision.casting.explaining_dtype_errors(
             f"Under precision={self.precision!r} the weights are {self.dtype}, but the tensors that forward makes have "
-            "torch's default dtype. Give them that of the weights, as in torch.zeros(..., dtype=x.dtype)."
+            "torch's default dtype. Give them that of the weights, as in torch.zeros(..., dtype=x.dtype). If "
+            "you cannot change that code, call the model in `with fabric.init_tensor():`, which sets the default."
         )
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
