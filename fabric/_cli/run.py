@@ -11,7 +11,7 @@ import click
 from typing_extensions import override
 
 from fabric._core.config.optional import installed_version
-from fabric._core.config.settings import LAUNCHER_DEVICE_MASK, Config, device_count, device_mask
+from fabric._core.config.settings import LAUNCHER_DEVICE_MASK, PRECISIONS, Config, device_count, device_mask
 from fabric._core.process import exit_hooks
 from fabric.errors import ConfigError
 
@@ -84,7 +84,7 @@ def _parse_num_nodes(context: click.Context, option: click.Parameter, text: str 
 @click.option("--accelerator", metavar="NAME", help="auto, cpu, cuda, mps, tpu, xla, xpu, npu and so on.")
 @click.option("--strategy", metavar="NAME", help="ddp, ddp_sharded, fsdp and so on, or sizes such as tensor=2.")
 @click.option("--devices", metavar="N", help="Per machine: a count, -1 or auto for all, or indices such as 0,1.")
-@click.option("--precision", metavar="NAME", help="32-true, 64-true, bf16-mixed, 16-mixed, bf16-true or 16-true.")
+@click.option("--precision", metavar="NAME", help=f"One of {', '.join(PRECISIONS)}.")
 @click.option("--num-nodes", metavar="N", callback=_parse_num_nodes, help="How many machines, or a range such as 2:4.")
 @click.option("--node-rank", type=click.IntRange(0), help="This machine's index, from 0.")
 @click.option("--main-address", metavar="HOST", default="127.0.0.1", help="The first machine, if there are several.")
