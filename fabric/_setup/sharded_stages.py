@@ -35,12 +35,13 @@ def sync_random_state(strategy: Strategy) -> None:
 def prepare_shards(strategy: Strategy, module: nn.Module) -> None:
     """Make `load_state_dict`, `nn.init`, an EMA and the like treat a sharded model as a plain one, or raise."""
     from fabric._parallel.randomness import cpu_shards, sharded_dropout
-    from fabric._parallel.sharded import mixed_lists, resize_guard, row_writes, state_dicts
+    from fabric._parallel.sharded import mixed_lists, partial_values, resize_guard, row_writes, state_dicts
 
     state_dicts.accept_full_tensors(module)
     resize_guard.refuse_resizing(module)
     cpu_shards.serve(module)
     mixed_lists.serve(module)
+    partial_values.serve(module)
     row_writes.serve(module)
     sharded_dropout.add_hooks(module, strategy.mesh, strategy.rank_random.generators)
 

@@ -86,12 +86,22 @@ def _assign_data(fabric, model, plain):
         model(*inputs)
 
 
+def _read_statistics(fabric, model, plain):
+    shard, expected = model.blocks[0].up.weight.detach(), plain.blocks[0].up.weight.detach()
+    for statistic in (torch.norm, torch.sum, torch.max):
+        with pytest.raises(UsageError, match=r"only its own part.*\.full_tensor\(\)"):
+            statistic(shard).item()
+        assert statistic(shard).full_tensor().item() == pytest.approx(statistic(expected).item(), abs=1e-4)
+    assert nn.utils.get_total_norm([shard]).full_tensor().item() == pytest.approx(expected.norm().item())
+
+
 EDITS = {
     **{name: partial(_write_rows, write) for name, write in ROW_WRITES.items()},
     "random rows": _draw_rows,
     "a column, and reading rows": _write_a_column_and_read_rows,
     "rows of a gradient": _write_rows_of_a_gradient,
     "assignment to data": _assign_data,
+    "a statistic as a number": _read_statistics,
 }
 
 

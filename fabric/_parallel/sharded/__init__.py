@@ -15,6 +15,7 @@ full_parameters.py         `Fabric.full_parameters`
 gathering.py               its all-gather over shared memory
 refusals.py                uses of a shard that would be silently wrong, and the gradient hooks of a shard
 row_writes.py              a write to some rows of a shard, which would be lost
+partial_values.py          `.item()` of a shard's sum or norm, which would be one rank's part
 resize_guard.py            transformers' `resize_token_embeddings`
 mixed_lists.py             `torch._foreach_*` on shards and plain tensors together, as in an EMA
 state_dicts.py             `load_state_dict`, `torch.save` and `to`

@@ -1,0 +1,32 @@
+"""Refusing to read a number of which each rank has only a part, such as `p.grad.norm().item()`.
+
+DTensor leaves a sum, norm or maximum of shards unreduced until an operator needs it, and `.item()` would return this
+rank's part. It is not reduced here, because a loop often reads such a number on rank 0 alone, in order to log it.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fabric._core.tensors import shards
+from fabric._parallel import dtensor_handlers
+from fabric.errors import UsageError
+
+
+def serve(model: nn.Module) -> None:
+    """Have DTensor use the handler below, if the model has shards."""
+    if any(map(shards.is_sharded, model.parameters())):
+        dtensor_handlers.add(_read_number, [torch.ops.aten._local_scalar_dense.default], model)
+
+
+def _read_number(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    (tensor,) = args
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(placement.is_partial() and ranks > 1 for placement, ranks in axes):
+        raise UsageError(
+            "This number comes from sharded tensors, and each rank has only its own part of it. Have all ranks call "
+            ".full_tensor() first, as in p.grad.norm().full_tensor().item(). For the norm of all gradients, use what "
+            "fabric.clip_gradients returns."
+        )
+    return dtensor_handlers.call_unhandled(_read_number, operator, args, kwargs)
