@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +65,7 @@ class BitsandbytesPrecision(Precision):
         self.ignore_modules = set(ignore_modules or ())
         self._matched: set[str] = set()
         """Those of `ignore_modules` that a model has had. Another model of the same job may lack them."""
-        self._before_first_forward: WeakSet[nn.Module] = WeakSet()
+        self._before_first_forward: list[nn.Module] = []
 
     @override
     def __eq__(self, other: object) -> bool:
@@ -94,7 +93,7 @@ class BitsandbytesPrecision(Precision):
                 f"{self!r} can quantize no layer of {type(module).__name__}. It takes only a plain nn.Linear that is "
                 "not tied or ignored. For others, such as GPT-2's Conv1D, use transformers' quantization_config."
             )
-        self._before_first_forward.add(module)
+        self._before_first_forward.append(module)
         return module
 
     @override
