@@ -95,6 +95,25 @@ def _read_statistics(fabric, model, plain):
     assert nn.utils.get_total_norm([shard]).full_tensor().item() == pytest.approx(expected.norm().item())
 
 
+@torch.no_grad()
+def _ask_any_and_all(fabric, model, plain):
+    shard, expected = model.blocks[0].up.weight, plain.blocks[0].up.weight
+    largest = expected.max().item()  # on one rank only
+    assert (shard == largest).any() and not (shard > largest).any()
+    assert (shard <= largest).all() and not (shard < largest).all()
+
+
+def _draw_a_truncated_normal(fabric, model, plain):
+    """torch draws again for as long as `any` value is out of bounds."""
+    shard, expected = model.blocks[0].up.weight, plain.blocks[0].up.weight
+    for weight in (shard, expected):
+        torch.manual_seed(0)
+        nn.init.trunc_normal_(weight, a=-1, b=1)
+    assert whole(shard).abs().max() <= 1
+    if fabric.device.type == "cpu":  # on a GPU, shards have a random sequence of their own
+        assert_close(whole(shard), expected)
+
+
 EDITS = {
     **{name: partial(_write_rows, write) for name, write in ROW_WRITES.items()},
     "random rows": _draw_rows,
@@ -102,6 +121,8 @@ EDITS = {
     "rows of a gradient": _write_rows_of_a_gradient,
     "assignment to data": _assign_data,
     "a statistic as a number": _read_statistics,
+    "any and all": _ask_any_and_all,
+    "a truncated normal": _draw_a_truncated_normal,
 }
 
 

@@ -2,6 +2,7 @@
 
 DTensor leaves a sum, norm or maximum of shards unreduced until an operator needs it, and `.item()` would return this
 rank's part. It is not reduced here, because a loop often reads such a number on rank 0 alone, in order to log it.
+The result of `any()` or `all()` is reduced: all ranks branch on it, as they do inside `nn.init.trunc_normal_`.
 """
 
 from typing import Any
@@ -24,6 +25,8 @@ def _read_number(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     (tensor,) = args
     axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     if any(placement.is_partial() and ranks > 1 for placement, ranks in axes):
+        if tensor.dtype == torch.bool:
+            return tensor.full_tensor().item()
         raise UsageError(
             "This number comes from sharded tensors, and each rank has only its own part of it. Have all ranks call "
             ".full_tensor() first, as in p.grad.norm().full_tensor().item(). For the norm of all gradients, use what "
