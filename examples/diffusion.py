@@ -7,14 +7,15 @@ All ranks have one seed, yet in the training loop each draws its own noise. OUT/
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
-from matplotlib.image import imsave
+from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from fabric import Fabric
@@ -71,9 +72,12 @@ def evaluate(fabric: Fabric, model: nn.Module, scheduler: DDPMScheduler, loader:
 
 
 def save_samples(pipeline: DDPMPipeline, path: Path) -> None:
-    samples = torch.tensor(pipeline(64, num_inference_steps=SAMPLING_STEPS, output_type="np").images)
-    tiles = F.pad(samples.view(8, 8, 8, 8), (1, 1, 1, 1))  # row, column, and the pixels with a margin
-    imsave(path, torch.kron(tiles.transpose(1, 2).reshape(80, 80), torch.ones(6, 6)), cmap="gray_r")
+    samples = pipeline(64, num_inference_steps=SAMPLING_STEPS, output_type="np").images
+    figure = Figure()
+    for axes, sample in zip(figure.subplots(8, 8).flat, samples, strict=True):
+        axes.imshow(sample, cmap="gray_r")
+        axes.set_axis_off()
+    figure.savefig(path)
 
 
 def main(fabric: Fabric, args: argparse.Namespace) -> None:
@@ -81,8 +85,9 @@ def main(fabric: Fabric, args: argparse.Namespace) -> None:
     with fabric.rank_zero_first(local=True):  # one download a machine
         pipeline = DDPMPipeline.from_pretrained(args.model) if args.model else new_pipeline()
     model, optimizer = fabric.setup(pipeline.unet, torch.optim.AdamW(pipeline.unet.parameters(), lr=args.lr))
-    lr_schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
-    scheduler = pipeline.scheduler
+    # A checkpoint does not hold this function, so a run that is resumed with more --epochs still decays until its end.
+    lr_schedule = LambdaLR(optimizer, lambda epoch: (1 + math.cos(math.pi * epoch / args.epochs)) / 2)
+    scheduler = pipeline.scheduler  # of the noise
 
     images = digits()
     train_images, held_out_images = images[:-HELD_OUT], images[-HELD_OUT:]

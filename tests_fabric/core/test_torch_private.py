@@ -149,6 +149,10 @@ def test_copies_of_a_list_keep_their_strides():
     assert (copies[0].stride(), copies[0].sum(), copies[1].is_sparse) == ((1, 3), 6, True)
 
 
+def test_the_operator_that_reads_a_number():
+    assert torch_private.READ_NUMBER(torch.tensor(2.5)) == 2.5
+
+
 def test_hooks_of_a_parameter_and_an_optimizer():
     parameter = torch.zeros(1, requires_grad=True)
     assert torch_private.gradient_hooks(parameter) == torch_private.post_accumulate_hooks(parameter) == []

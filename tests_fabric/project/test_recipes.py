@@ -145,13 +145,13 @@ def outputs_after_training(fabric, recipe, args):
 def stopped_after(fabric, recipe, args, epochs):
     """Run the example, and stop it after one more step than that many epochs."""
     checkpoints = mock.patch.object(fabric, "checkpoint", wraps=fabric.checkpoint)
-    backward, late_steps = fabric.backward, []
+    backward, is_done = fabric.backward, False
 
     def backward_or_stop(*arguments, **options):
-        if late_steps:
+        nonlocal is_done
+        if is_done:
             raise Stop
-        if saved.call_count == epochs:
-            late_steps.append(True)
+        is_done = saved.call_count == epochs
         backward(*arguments, **options)
 
     with checkpoints as saved, mock.patch.object(fabric, "backward", backward_or_stop), suppress(Stop):

@@ -24,6 +24,9 @@ foreach_clamp_max_ = torch._foreach_clamp_max_
 foreach_unscale_and_check_ = torch._amp_foreach_non_finite_check_and_unscale_
 grouped_mm = torch._grouped_mm
 
+# The operator behind `.item()`, `float()` and `if`.
+READ_NUMBER = torch.ops.aten._local_scalar_dense.default
+
 # Nested data as a list of leaves and back. These know the classes that other libraries register with torch.
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten

@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -94,12 +95,12 @@ def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
 
 def iterate_alone(loader: DataLoader[Any]) -> Iterator[Any]:
     """`iterate`, with new workers if another pass is using the persistent ones. torch would take them away."""
-    open_passes = _open_passes  # a pass that is still open at exit is closed after this module is gone
-    if loader in open_passes:
+    is_finalizing = sys.is_finalizing  # a pass that is still open at exit is closed after modules are gone
+    if loader in _open_passes:
         torch_private.forget_persistent_workers(loader)
-    this_pass = open_passes[loader] = object()
+    this_pass = _open_passes[loader] = object()
     try:
         yield from iterate(loader)
     finally:
-        if open_passes.get(loader) is this_pass:
-            del open_passes[loader]
+        if not is_finalizing() and _open_passes.get(loader) is this_pass:
+            del _open_passes[loader]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fabric._core.tensors import shards
+from fabric._core.tensors import shards, torch_private
 from fabric._parallel import dtensor_handlers
 from fabric.errors import UsageError
 
@@ -18,7 +18,7 @@ from fabric.errors import UsageError
 def serve(model: nn.Module) -> None:
     """Have DTensor use the handler below, if the model has shards."""
     if any(map(shards.is_sharded, model.parameters())):
-        dtensor_handlers.add(_read_number, [torch.ops.aten._local_scalar_dense.default], model)
+        dtensor_handlers.add(_read_number, [torch_private.READ_NUMBER], model)
 
 
 def _read_number(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
