@@ -26,6 +26,10 @@ export TPU_SKIP_MDS_QUERY := 1
 export AWS_EC2_METADATA_DISABLED := true
 # The tests start thousands of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+# Most ranks are forks of pytest. With its heap in huge pages, they start and end in about half the time.
+FORKING := test test-slow test-gpu-sim test-oldest test-newest
+$(FORKING): export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
+$(FORKING): export PYTHONMALLOC := malloc
 
 .PHONY: demo test test-slow test-gpu-sim test-oldest test-newest test-cluster test-compat test-xla test-horovod
 .PHONY: test-matrix test-one-gpu lint docs bench environments

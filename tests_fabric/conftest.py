@@ -80,6 +80,13 @@ def server_for_gpu_ranks():
         fork_server.start()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def default_allocator_in_new_processes(server_for_gpu_ranks):
+    """The Makefile sets these to make forks cheap. A script that a test starts runs as a user's would."""
+    for name in ("GLIBC_TUNABLES", "PYTHONMALLOC"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(autouse=True)
 def no_leaked_environment():
     """A launcher's variable left in the caller would make its next Fabric join a job that has gone."""
