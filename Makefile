@@ -9,14 +9,18 @@ TESTING := psutil pytest pytest-timeout pytest-xdist safetensors
 # With --quiet twice, pip prints only errors.
 INSTALL := pip install --quiet --quiet
 
-# These suites run again on simulated GPUs, and on the oldest and newest Python and torch. New files in them join in.
-CORE := $(addprefix tests_fabric/,core step strategies data checkpoint comm/test_collectives_contract.py)
-# These files of theirs test storage and the order of samples. Only `make test-matrix` repeats them everywhere.
-ANY_VERSION := $(addprefix checkpoint/test_,growth secrets stores two_jobs urls) \
-	$(addprefix data/test_,batch_sharder epochs numbering side_passes)
-ANY_DEVICE := $(ANY_VERSION) $(addprefix checkpoint/test_,commands files limits metadata progress_bars safety) \
-	$(addprefix data/test_,ctrl_c dataset_check)
-core_without = $(CORE) $(patsubst %,--ignore tests_fabric/%.py,$(1))
+# What leans on torch's internals or on its file formats runs again on the oldest and newest Python and torch.
+BY_VERSION := core comm/test_collectives_contract.py data/test_fetching.py data/test_map_style.py \
+	$(patsubst %,step/test_%.py,final_gradients step_contract torchscript unused_parameters wrappers) \
+	$(patsubst %,strategies/test_%.py,empty_init fsdp_loops fsdp_traffic local_tensors sharded_random sharding) \
+	$(patsubst %,strategies/test_%.py,context_parallel full_parameters tensor_parallel zero_optimizers) \
+	$(patsubst %,checkpoint/test_%.py,files format metadata optimizers partial_reads released strategies)
+# What moves tensors, or draws random numbers on a device, runs again on simulated GPUs.
+BY_DEVICE := step strategies comm/test_collectives_contract.py \
+	$(patsubst %,data/test_%.py,default_device rank_random uneven_steps) \
+	$(patsubst %,checkpoint/test_%.py,devices exporting pretrained resume strategies)
+# For a release, all of these run in both places.
+CORE := core step strategies data checkpoint comm/test_collectives_contract.py
 # The development environment has every optional package, so there a test that cannot import one fails.
 PYTEST := -m pytest --require-packages
 TWO_WORKERS := -n 2 --dist worksteal
@@ -41,15 +45,15 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python $(PYTEST) $(TWO_WORKERS) --timeout 300
 
-# Many of these wait for a timeout, so two cores have room for a third worker.
+# Many of these wait for a timeout, so two cores have room for more workers.
 test-slow: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) -n 3 --dist worksteal --timeout 1200 -m slow
+	$(BIN)/python $(PYTEST) -n 4 --dist worksteal --timeout 1200 -m slow
 
 # Needs g++. See tests_fabric/gpusim/README.md.
 test-gpu-sim: $(VENV)/.dev
 	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 -m 'cuda or simulated'
 	$(GPUSIM) $(PYTEST) $(TWO_WORKERS) --timeout 300 --on-gpus -m 'not (cuda or simulated or slow)' \
-		$(call core_without,$(ANY_DEVICE))
+		$(addprefix tests_fabric/,$(BY_DEVICE))
 	$(GPUSIM) --devices 8 $(PYTEST) --timeout 300 --on-gpus tests_fabric/strategies/test_mesh.py \
 		tests_fabric/experts/test_costs.py -k eight_ranks
 	$(GPUSIM) --device-type npu $(PYTEST) --timeout 300 -m 'npu or simulated'
@@ -61,11 +65,11 @@ test-one-gpu:
 
 # These need micromamba: conda-forge has a small CPU build of torch for each Python.
 test-oldest test-newest: test-%: $(ENVS)/%/.ready
-	$(ENVS)/$*/bin/python -m pytest $(TWO_WORKERS) --timeout 300 $(call core_without,$(ANY_VERSION))
+	$(ENVS)/$*/bin/python -m pytest $(TWO_WORKERS) --timeout 300 $(addprefix tests_fabric/,$(BY_VERSION))
 
 # For a release.
 test-matrix:
-	$(MAKE) test-gpu-sim test-oldest test-newest ANY_VERSION= ANY_DEVICE=
+	$(MAKE) test-gpu-sim test-oldest test-newest BY_VERSION='$(CORE)' BY_DEVICE='$(CORE)'
 
 # Needs root, and the Debian packages that .ci/run installs. A file stays with one worker, so there is only one SLURM.
 test-cluster: $(VENV)/.dev
