@@ -426,6 +426,7 @@ def test_a_background_save_holds_the_state_as_it_was_at_the_call(kind, tmp_path,
         assert_same(contents(loaded), expected)
 
 
+@pytest.mark.slow
 @on_ranks(["ddp3", "zero2", "fsdp3", "fsdp2-full"])
 def test_background_saves_beside_training(fabric, tmp_path):
     state = new_state(fabric)

@@ -52,6 +52,7 @@ def bucket(server, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())  # the URL was not taken for a local path
 
 
+@pytest.mark.slow
 @both_kinds
 def test_every_call(kind, server, bucket):
     fabric, url = alone(kind), f"{bucket}/my runs/é[1]*"

@@ -66,6 +66,7 @@ def test_a_rank_whose_working_directory_has_gone_can_still_say_where_it_is(tmp_p
     assert b"test_errors.py" in store.get("status/0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [0, 1])
 def test_a_collective_that_is_only_queued_is_found_when_its_rank_exits(extra, monkeypatch):
     def scenario(fabric):
@@ -97,6 +98,7 @@ def test_a_collective_on_a_device_against_calls_on_the_host_names_every_line(job
     assert found == ["all_reduce", "broadcast", "barrier"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_use", [True, False])
 def test_a_subgroup_times_out_and_names_the_missing_rank(first_use):
     def scenario(fabric):

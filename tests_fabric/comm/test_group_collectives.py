@@ -77,6 +77,7 @@ def test_ranks_that_send_different_things_get_an_error(fabric):
             lengths.all_reduce(torch.ones(fabric.global_rank))
 
 
+@pytest.mark.slow
 @on_cpus
 def test_a_wait_ends_with_the_jobs_call_and_the_missing_rank():
     def scenario(fabric):

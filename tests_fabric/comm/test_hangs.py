@@ -41,7 +41,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("call", "strategy", "env"),
     [
-        ("checkpoint", DDPStrategy, {}),
+        slow("checkpoint", DDPStrategy, {}),
         ("backward", DDPStrategy, GLOO),  # a wait inside torch
         slow("resume", FSDPStrategy, GLOO),
         slow("save_pretrained", DDPStrategy, {}),
@@ -133,6 +133,7 @@ def test_a_slow_background_save_outlasts_the_timeout(goes_on, tmp_path, monkeypa
     Job(partial(FSDPStrategy, timeout=TIMEOUT), 2).run(scenario)
 
 
+@pytest.mark.slow
 def test_a_slow_save_and_a_rank_that_outlasts_the_others_get_a_warning_each_and_finish(tmp_path, capfd):
     class SlowToSave:
         def __init__(self, seconds):

@@ -59,6 +59,7 @@ class Training:
                     signal_after(delay)
 
 
+@pytest.mark.slow
 @jobs([*TRANSPORTS, "zero2", "fsdp2"])
 def test_a_save_after_ctrl_c_resumes_to_the_weights_of_an_undisturbed_run(job, tmp_path):
     def interrupted(fabric):

@@ -91,6 +91,7 @@ def test_a_save_on_rank_zero_alone(job, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
+@pytest.mark.slow
 @jobs([*TRANSPORTS, "fsdp3"])
 @pytest.mark.parametrize("early", [0, 2])
 def test_a_rank_that_returns_early(job, early):
@@ -107,6 +108,7 @@ def test_a_rank_that_returns_early(job, early):
     assert {call for call, _ in calls} in ({"backward"}, {"forward"})
 
 
+@pytest.mark.slow
 @jobs(TRANSPORTS)
 def test_a_first_rank_that_returned_long_ago_is_still_named(job, monkeypatch):
     def scenario(fabric):
@@ -140,7 +142,8 @@ def test_evaluating_a_sharded_model_on_rank_zero_alone():
     assert [call for call, _ in calls_named(JOBS["fsdp2"], scenario)] == ["forward", "backward"]
 
 
-@pytest.mark.parametrize("command", [pytest.param([*RUN, "--devices", 2], marks=pytest.mark.slow), PYTHON])
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [[*RUN, "--devices", 2], PYTHON])
 def test_a_script_whose_first_rank_ends_early_says_so_last(place, command):
     script = """
     from fabric import Fabric
@@ -155,8 +158,9 @@ def test_a_script_whose_first_rank_ends_early_says_so_last(place, command):
     assert "Traceback" not in job.output
 
 
+@pytest.mark.slow
 @jobs(TRANSPORTS)
-@pytest.mark.parametrize("seconds", [LONG_ENOUGH, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [LONG_ENOUGH, 30])
 def test_a_slow_rank_is_no_alarm(job, seconds):
     def scenario(fabric):
         _, step = trainer(fabric)
@@ -167,6 +171,7 @@ def test_a_slow_rank_is_no_alarm(job, seconds):
     assert job.run(scenario) == [3, 3, 3]
 
 
+@pytest.mark.slow
 @jobs(TRANSPORTS)
 def test_subgroups_and_the_users_own_calls_are_no_alarm(job):
     def scenario(fabric):
@@ -183,6 +188,7 @@ def test_subgroups_and_the_users_own_calls_are_no_alarm(job):
     assert job.run(scenario) == [9, 9, 9]
 
 
+@pytest.mark.slow
 @jobs(TRANSPORTS)
 def test_a_rank_may_go_on_alone_after_the_others_have_finished(job, tmp_path):
     def scenario(fabric):
@@ -195,6 +201,7 @@ def test_a_rank_may_go_on_alone_after_the_others_have_finished(job, tmp_path):
     assert (tmp_path / "done").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, GLOO], ids=["shared memory", "gloo"])
 def test_rank_zero_first_outlasts_the_timeout_that_ends_any_other_wait(env, tmp_path):
     def scenario(fabric):
@@ -213,6 +220,7 @@ def test_rank_zero_first_outlasts_the_timeout_that_ends_any_other_wait(env, tmp_
     assert len(list(tmp_path.glob("passed*"))) == 2
 
 
+@pytest.mark.slow
 def test_nothing_is_sent_while_all_is_well_and_little_when_a_rank_waits():
     store = dist.HashStore()
     watch = CollectiveWatchdog(store, 0, range(1000))
@@ -232,6 +240,7 @@ def test_nothing_is_sent_while_all_is_well_and_little_when_a_rank_waits():
         watch.stop()
 
 
+@pytest.mark.slow
 def test_ranks_whose_calls_return_before_the_device_makes_them_are_compared_afterwards(monkeypatch):
     verdicts, store = [], dist.HashStore()
     monkeypatch.setattr("fabric._core.process.exit_hooks.die", verdicts.append)

@@ -52,6 +52,7 @@ def test_a_fabric_on_the_cpu_and_one_on_a_device_share_a_job(job, first):
         assert backend in on_device[2] and "gloo" in on_cpu[2]
 
 
+@pytest.mark.slow
 def test_each_fabric_has_its_own_timeout():
     def scenario(fabric):
         if fabric.is_global_zero:  # one that only some ranks construct waits for nobody

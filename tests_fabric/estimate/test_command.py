@@ -79,6 +79,7 @@ subprocess.run("echo made up > real.txt", shell=True)
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_cannot_be_followed_gets_an_error_with_its_line(tmp_path):
     (tmp_path / "train.py").write_text(FAILING)
     (tmp_path / "real.txt").write_text("real")
@@ -124,6 +125,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_from_pretrained_reads_no_weights_and_save_pretrained_writes_none(tmp_path):
     model = gpt.llama(vocab_size=2**14)
     model.save_pretrained(tmp_path / "model")
@@ -147,6 +149,7 @@ pyarrow.OSFile("missing")
 """
 
 
+@pytest.mark.slow
 def test_only_downloads_stay_where_the_caches_share_a_folder_with_the_run(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_dict({"x": [0, 1, 2]}).save_to_disk(tmp_path / "data")

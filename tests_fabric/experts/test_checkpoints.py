@@ -19,6 +19,7 @@ def _second_step(fabric, path, saves):
     return second_step(fabric, model, OwnAdamW(model.parameters(), eps=1e-3), path, saves)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_meshes(tmp_path):
     expected = expert_job("shard=4,expert=2").run(_second_step, tmp_path, saves=True)[0]
     assert_same(expert_job("shard=4,expert=2").run(_second_step, tmp_path, saves=False)[0], expected)

@@ -119,6 +119,7 @@ def test_a_busy_port_fails_before_any_rank_starts(place):
     assert len(job.output.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_main_address_where_nothing_answers_is_reported_after_the_stated_time(place):
     port, holder = closed_port()
     options = ["--num-nodes", 2, "--node-rank", 1, "--main-address", "127.0.0.1", "--main-port", port]

@@ -69,6 +69,7 @@ def assert_nothing_is_left(place):
     assert not place.pids() and not list(place.folder.glob("fabric-doctor-*"))
 
 
+@pytest.mark.slow
 def test_wrong_results_and_a_hang_fail_their_rows_and_the_next_row_runs(place):
     faults = {"bf16-mixed": "gradient", "64-true": "resume", "16-mixed": "hang", "32-true": None}
     job = start(place, faults, "--time-limit=15")

@@ -23,8 +23,9 @@ CAUSES = {
 QUICK = {
     ("fork", "shared memory", "SIGINT"),
     ("fork", "gloo", "raise"),
-    ("run", "gloo", "kill rank"),
-    ("spawn", "shared memory", "kill parent"),
+    ("launch", "shared memory", "kill rank"),
+    ("run", "shared memory", "SIGTERM"),
+    ("run", "shared memory", "kill parent"),
 }
 
 
@@ -32,7 +33,7 @@ def cases():
     for way in WAYS:
         for transport in ("shared memory", "gloo"):
             for fault in CAUSES:
-                quick = (way, transport, fault) in QUICK or (transport != "gloo" and way in ("run", "launch"))
+                quick = (way, transport, fault) in QUICK
                 yield pytest.param(way, transport, fault, marks=[] if quick else [pytest.mark.slow])
 
 
@@ -63,7 +64,8 @@ def test_a_fault_ends_the_job(place, way, transport, fault, record_property):
     assert not [name for name in files if os.path.exists(name)]
 
 
-@pytest.mark.parametrize("way", [pytest.param("run", marks=pytest.mark.slow), "fork"])
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["run", "fork"])
 def test_losing_the_rank_that_serves_the_store_is_the_cause_among_three(place, way):
     command = [*RUN, "--devices", 3] if way == "run" else PYTHON
     job = place.start(*command, SCRIPTS / "endless.py", WAYS[way][1], 3)
@@ -184,7 +186,8 @@ def test_under_launch_rank_zero_may_take_its_time_over_ctrl_c_until_a_second(pla
     place.empties()
 
 
-@pytest.mark.parametrize("hook", ["", pytest.param("sys.excepthook = lambda *_: None", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", ["", "sys.excepthook = lambda *_: None"])
 def test_under_launch_rank_zeros_own_error_is_the_cause(place, hook):
     script = f"""
     import sys

@@ -60,12 +60,13 @@ def test_a_loop_in_another_thread_is_stopped_by_a_signal(job):
     assert job.run(lambda fabric: ThreadPoolExecutor().submit(loop, fabric).result()) == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "strategy", "number"),
     [
         ([*RUN, "--devices", 2], "ddp", signal.SIGTERM),
-        pytest.param(PYTHON, "ddp", signal.SIGUSR1, marks=pytest.mark.slow),
-        pytest.param(PYTHON, "ddp_fork", signal.SIGUSR1, marks=pytest.mark.slow),
+        (PYTHON, "ddp", signal.SIGUSR1),
+        (PYTHON, "ddp_fork", signal.SIGUSR1),
     ],
     ids=["run", "launch", "fork"],
 )

@@ -43,6 +43,7 @@ def logged(place):
     return sorted(line.partition(" - ")[2] for line in log.read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_the_folder_stays_the_same_through_a_warm_restart(place, script):
     options = ["--devices", 2, "--max-restarts", 1, "--preload", "hydra"]
     job = place.start(*RUN, *options, script, SHARED, "hydra.job.chdir=True", FABRIC_LOG_LEVEL="DEBUG")

@@ -65,6 +65,7 @@ def test_launch_reruns_a_package_and_keeps_the_scripts_number_of_threads(place):
     assert_summed(place.start(*PYTHON, "-m", "pkg", "x"), args=["x"], threads=3)
 
 
+@pytest.mark.slow
 def test_a_script_joins_torchrun_without_launch(place):
     port, holder = closed_port()
     with holder:
@@ -86,6 +87,7 @@ def test_torchrun_restarts_a_job_that_then_resumes(place):
     assert re.search(r"resumed from None.*resumed from \d+.*done on 2 ranks", job.succeeds(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_users_process_group_is_adopted_and_may_be_replaced(place):
     script = """
     import torch.distributed as dist

@@ -19,6 +19,7 @@ def log_of(place, rank):
     return (place.folder / f"logs/rank{rank}.log").read_bytes().decode(errors="replace")
 
 
+@pytest.mark.slow
 def test_each_rank_has_a_file_through_warm_restarts_and_it_says_why_the_rank_ended(place):
     after = "os.system('echo from a child >&2'); assert (attempt, rank) != ('2', '0'), 'why'"
     job = warm.start(place, "--log-dir", "logs", after=after).says(warm.READY)
@@ -138,6 +139,7 @@ def test_a_job_whose_console_has_closed_still_restarts(place):
     assert log_of(place, 1).count("a line of output\n") == 20_000
 
 
+@pytest.mark.slow
 def test_a_warm_rank_can_change_the_encoding_of_its_pipes(place):
     after = "import io; sys.stdout.reconfigure(encoding='ascii'); kept = io.TextIOWrapper(sys.stderr.buffer)"
     job = warm.start(place, "--tag-output", after=after).says(warm.READY).says('"pid"', 2)

@@ -60,6 +60,7 @@ def restart(job, attempt=1):
     return ranks_of(job, attempt)
 
 
+@pytest.mark.slow
 def test_torch_is_preloaded_with_the_scripts_variables_and_each_rank_draws_its_own_numbers(place):
     before = "os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '2'\nimport numpy, torch"
     after = "seen.update(threads=torch.get_num_threads(), torch=torch.rand(1).item(), numpy=numpy.random.rand())"
@@ -76,6 +77,7 @@ def test_torch_is_preloaded_with_the_scripts_variables_and_each_rank_draws_its_o
     place.empties()
 
 
+@pytest.mark.slow
 def test_a_forked_rank_is_a_main_process_with_what_its_imports_have_set(place):
     more = "os.environ.setdefault('FROM_IMPORT', 'set')"
     after = (
@@ -87,6 +89,7 @@ def test_a_forked_rank_is_a_main_process_with_what_its_imports_have_set(place):
     assert [(one["warm"], one["rest"]) for one in restart(job)] == [(True, ranks_of(job, 0)[0]["rest"])] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
@@ -103,6 +106,7 @@ def test_restarts_are_cold_where_a_fork_would_differ(place, code, reason):
     assert not any(one["warm"] for one in restart(job))
 
 
+@pytest.mark.slow
 def test_what_the_script_imports_after_its_launch_is_preloaded_too(place):
     for number in range(60):
         place.write(f"lazy/part{number}.py", "import os\nIMPORTED_BY = os.getpid()")
@@ -118,12 +122,14 @@ def test_what_the_script_imports_after_its_launch_is_preloaded_too(place):
     assert first not in place.pids() and [one["lazy"] for one in restart(job)] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_script_that_sets_another_value_after_the_restart_starts_cold(place):
     job = start(place, before="os.environ['SETTING'] = attempt").says(READY)
     assert [(one["warm"], one["setting"]) for one in restart(job)] == [(False, "1")] * 2
     job.says("restarts will be cold, because the script sets other environment variables")
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_fork_server(place):
     job = start(place).says(READY)
     os.kill(server(job), signal.SIGKILL)
@@ -131,6 +137,7 @@ def test_a_job_outlives_its_fork_server(place):
     assert not any(one["warm"] for one in restart(job))
 
 
+@pytest.mark.slow
 def test_forked_ranks_can_save_when_a_scheduler_signals_every_process(place):
     before = (
         "import signal\ndef save(*_):\n"
@@ -144,6 +151,7 @@ def test_forked_ranks_can_save_when_a_scheduler_signals_every_process(place):
     place.empties()
 
 
+@pytest.mark.slow
 def test_a_forked_rank_ends_as_a_python_program_does(place):
     after = (
         "import atexit; atexit.register(print, 'exit handler', attempt)\n"

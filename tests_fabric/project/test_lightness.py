@@ -32,6 +32,7 @@ def test_ddp_leaves_no_hook_kernel_or_mode_in_the_process(ddp_job):
     assert ddp_job["left"] == []
 
 
+@pytest.mark.slow
 def test_fsdp_with_an_empty_model_leaves_none_either(tmp_path):
     assert run_plain_job("fsdp", tmp_path)["left"] == []
 

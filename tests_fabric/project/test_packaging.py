@@ -19,6 +19,7 @@ def accuracy(result):
     return float(percent)
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     pytest.importorskip("sklearn")
     from examples.digits_raw import classifier

@@ -209,10 +209,9 @@ def test_several_ranks_train_and_score_as_one_process(recipe, job, runs, monkeyp
     assert_close(runs.export(job).state_dict(), runs.export("single").state_dict(), 1e-5)
 
 
+@pytest.mark.slow
 @each_recipe
-@pytest.mark.parametrize(
-    ("job", "precision"), [("ddp2", "32-true"), slow("ddp2", "bf16-mixed"), slow("fsdp2", "bf16-mixed")]
-)
+@pytest.mark.parametrize(("job", "precision"), [("ddp2", "32-true"), ("ddp2", "bf16-mixed"), ("fsdp2", "bf16-mixed")])
 def test_a_stopped_run_ends_at_the_same_weights(recipe, job, precision, runs):
     runs.pretrain(dropout=0.1)
     straight = runs.run(job, "straight", precision=precision)

@@ -72,6 +72,7 @@ def outcomes(fabric, names, folder):
     return {name: outcome(fabric, RECIPES[name], folder / str(list(RECIPES).index(name))) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", STRATEGIES)
 def test_the_table(column, tmp_path):
     found, strategy = {}, STRATEGIES[column]

@@ -85,6 +85,7 @@ def test_a_slow_rank_is_named_with_its_cause(fabric):
         assert usage.batches == STEPS and usage.peak_memory > 0
 
 
+@pytest.mark.slow
 @on_ranks(["single", "ddp2", "cuda"])
 def test_a_slow_loader_a_slow_disk_and_a_healthy_job(fabric, tmp_path):
     loop, state = Loop(fabric), {"slow": SlowToSave()}
