@@ -29,6 +29,7 @@ _PRELOAD = [
     "transformers.models.llama.modeling_llama",  # the server passes over what is not installed
     "fabric.fabric",
     "tests_fabric.helpers.harness",
+    "tests_fabric.helpers.frozen_heap",
 ]
 # transformers imports torchao, which calls torch.cuda.is_available(). Without this variable that rules out a fork.
 _FORK_SAFE_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
