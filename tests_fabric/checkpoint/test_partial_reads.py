@@ -139,6 +139,7 @@ def _shares_read(fabric, root):
     return {(name, dims): share for name, dims, share in _load_experts(fabric, root)}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="reads Linux's account of reads")
 def test_a_rank_reads_only_its_part_of_the_experts_and_the_export_has_the_published_tensors(tmp_path):
     transformers = pytest.importorskip("transformers")

@@ -56,6 +56,7 @@ def file_size_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_sigkill_at_50_random_moments(kind, tmp_path):
     fabric, moments, path, done = alone(kind), random.Random(0), tmp_path / "a", FORK.RawValue("q", 0)

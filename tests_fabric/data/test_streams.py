@@ -87,6 +87,7 @@ def test_a_stream_that_splits_itself_is_read_once_and_in_silence(fabric):
             assert len(set(fabric.gather(flat(batch["noise"].tolist() for batch in batches[1:])))) == 12
 
 
+@pytest.mark.slow
 @on_ranks(["ddp2"])
 def test_one_rank_may_read_a_stream_alone(fabric):
     loader = fabric.setup_dataloader(DataLoader(Stream(range(4)), 2))
@@ -376,6 +377,7 @@ def test_a_peek_in_a_loop_does_not_move_a_streams_saved_place():
     assert flat(one_pass(again)) == list(range(6, 12))
 
 
+@pytest.mark.slow
 @jobs(["single", "ddp2"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_torchdatas_stateful_loader(job, workers, tmp_path):

@@ -60,10 +60,12 @@ def test_a_model_with_split_sequences_trains_as_in_one_process(mesh, case, built
     _assert_case_as_one_process(mesh, case, built)
 
 
+@pytest.mark.slow
 def test_with_every_kind_of_axis_and_ranks_that_receive_no_token():
     assert_as_one_process(expert_job("context=2,tensor=2,expert=2"), [by_hand(used=2), with_lora(mixtral())])
 
 
+@pytest.mark.slow
 def test_three_ranks_with_lora_on_one_expert_each():
     """peft's own forward would take a single expert for a linear layer, and gpt-oss stores its weights transposed."""
     models = [by_hand(6), with_lora(gpt_oss(3, intermediate_size=24)), with_lora(qwen(3, moe_intermediate_size=12))]
@@ -80,6 +82,7 @@ def _is_checkpointed(module):
     return isinstance(module, GPTBlock | Experts) or type(module).__name__ == "MixtralExperts"
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_and_the_options_of_fsdp():
     own_way = deepseek()
     own_way.gradient_checkpointing_enable()

@@ -118,6 +118,7 @@ def test_ranks_are_killed_after_the_grace_period(place):
     place.empties()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "cause"),
     [

@@ -67,6 +67,7 @@ def pretrained(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @cases(list(MODELS))
 @pytest.mark.parametrize(("job", "precision"), [("single", "16-true"), ("single", "bf16-true"), ("fsdp3", "bf16-true")])
 def test_a_model_of_transformers_is_cast_as_from_pretrained_casts_it(job, precision, case, pretrained):

@@ -68,6 +68,7 @@ class Loop:
 OVERLAPPED_ON_GPUS = [] if gpusim.IS_ACTIVE else ["cuda-ddp2"]
 
 
+@pytest.mark.slow
 @on_ranks(["ddp2", "ddp3-gloo", "zero2", "fsdp3", "cuda-ddp3-flat", "cuda-fsdp2", "npu-fsdp2", *OVERLAPPED_ON_GPUS])
 def test_a_slow_rank_is_named_with_its_cause(fabric):
     loop, last = Loop(fabric), fabric.world_size - 1
