@@ -298,7 +298,10 @@ class Fabric:
         """
         from fabric._launch.supervise import stop_request
 
-        return self._strategy.comm.any("should_stop", stop_request.is_requested(self))
+        stops = self._strategy.comm.any("should_stop", stop_request.is_requested(self))
+        if stops:
+            stop_request.note_stop()
+        return stops
 
     # Setting up
 

@@ -112,3 +112,29 @@ def test_sigterm_loses_no_row_that_rank_0_has_logged(loop, status, tmp_path):
     result = python("train.py", loop, cwd=tmp_path, timeout=300)
     assert result.returncode == status, result.stderr
     assert "0.25" in next(tmp_path.rglob("metrics.csv")).read_text()
+
+
+SIGNAL_IN_SHUTDOWN = """
+import os, signal
+from fabric import Fabric
+
+class SignalsLate:
+    def __del__(self, kill=os.kill, pid=os.getpid(), number=signal.SIGTERM):
+        kill(pid, number)
+
+fabric = Fabric(accelerator="cpu", devices=2)
+fabric.launch()
+fabric.should_stop()
+if fabric.is_global_zero:
+    os.kill(os.getpid(), signal.SIGTERM)
+while not fabric.should_stop():
+    pass
+freed_in_shutdown = SignalsLate()
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_that_reaches_a_rank_as_it_exits_does_not_fail_a_job_that_has_stopped(tmp_path):
+    (tmp_path / "train.py").write_text(SIGNAL_IN_SHUTDOWN)
+    result = python("train.py", cwd=tmp_path, timeout=300)
+    assert result.returncode == 0, result.stderr

@@ -4,6 +4,7 @@ This is global because a process has one handler for each signal.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps this in enums, at ten times the cost
+import atexit
 import faulthandler
 import os
 import signal
@@ -50,6 +51,21 @@ def is_requested(listener: object) -> bool:
     elif _pipe is None and not current_rank.is_replica_thread():  # the main thread's replica makes the same call
         _listen_off_the_main_thread()
     return _has_had_signal()
+
+
+def note_stop() -> None:
+    """The job is stopping. This rank's own signal may still be on its way, and must not make its end a failure."""
+    global _requested
+    _requested = True
+    atexit.unregister(_ignore_from_now_on)
+    atexit.register(_ignore_from_now_on)
+
+
+def _ignore_from_now_on() -> None:
+    """Python takes its handlers away early in its shutdown, but a signal that is ignored stays so."""
+    for number in STOP_SIGNALS:
+        if _requested and isinstance(_signal.getsignal(number), _Handler):
+            signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager
